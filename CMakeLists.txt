@@ -24,22 +24,12 @@ include(cmake/Cuda.cmake)
 include(cmake/Kernels.cmake)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-add_library(rabbet STATIC
-  src/core/check.cpp
-  src/core/copy.cpp
-  src/core/frame.cpp
-  src/core/multi_tensor.cpp
-  src/core/runtime.cpp
-  src/core/tensor.cpp
-  src/cpu/isa.cpp
-  src/cpu/parallel.cpp
-  src/product/plan.cpp
-  src/ops/bits/op.cpp
-  src/ops/foreach/op.cpp
-  src/ops/mhc/op.cpp
-  src/ops/optim/op.cpp
-  src/ops/quant/op.cpp
-  src/ops/sparse/op.cpp)
+file(GLOB_RECURSE source_lists CONFIGURE_DEPENDS src/sources.cmake)
+foreach(source_list IN LISTS source_lists)
+  include(${source_list})
+endforeach()
+
+add_library(rabbet STATIC ${rabbet_HOST_sources})
 add_library(rabbet::rabbet ALIAS rabbet)
 target_compile_features(rabbet PUBLIC cxx_std_20)
 target_include_directories(rabbet PUBLIC
@@ -47,41 +37,15 @@ target_include_directories(rabbet PUBLIC
 target_link_libraries(rabbet PRIVATE OpenMP::OpenMP_CXX)
 rabbet_internal(rabbet)
 
-rabbet_cpu_kernels("${rabbet_isas}"
-  src/cpu/copy.cpp
-  src/ops/bits/pack_cpu.cpp
-  src/ops/bits/product_cpu.cpp
-  src/ops/foreach/cpu.cpp
-  src/ops/mhc/cpu.cpp
-  src/ops/optim/cpu.cpp
-  src/ops/quant/product_cpu.cpp
-  src/ops/quant/quantize_cpu.cpp
-  src/ops/sparse/structure_cpu.cpp
-  src/ops/sparse/values_cpu.cpp)
+rabbet_cpu_kernels("${rabbet_isas}" ${rabbet_CPU_sources})
 if(avx512 IN_LIST rabbet_isas)
-  rabbet_cpu_kernels(amx src/ops/quant/product_amx.cpp)
+  rabbet_cpu_kernels(amx ${rabbet_AMX_sources})
 endif()
 
 if(RABBET_WITH_CUDA)
-  rabbet_gpu_kernels(portable
-    src/cuda/device.cu
-    src/ops/bits/pack_cuda.cu
-    src/ops/bits/product_cuda.cu
-    src/ops/foreach/cuda.cu
-    src/ops/optim/cuda.cu
-    src/ops/quant/float8_cuda.cu
-    src/ops/quant/product_cuda.cu
-    src/ops/sparse/sort_cuda.cu
-    src/ops/sparse/structure_cuda.cu
-    src/ops/sparse/values_cuda.cu)
-  rabbet_gpu_kernels(overlapping
-    src/cuda/copy.cu
-    src/ops/mhc/cuda.cu
-    src/ops/quant/quantize_cuda.cu)
-  rabbet_gpu_kernels(hopper
-    src/ops/bits/product_sm90.cu
-    src/ops/quant/float8_sm90.cu
-    src/ops/quant/product_sm90.cu)
+  rabbet_gpu_kernels(portable ${rabbet_PORTABLE_sources})
+  rabbet_gpu_kernels(overlapping ${rabbet_OVERLAPPING_sources})
+  rabbet_gpu_kernels(hopper ${rabbet_HOPPER_sources})
   target_link_libraries(rabbet PRIVATE CUDA::cudart_static)
 else()
   target_sources(rabbet PRIVATE src/cuda/no_device.cpp)

@@ -22,6 +22,18 @@ if(RABBET_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
+# What each sources.cmake under src/ calls, to list the files beside it by how they are compiled:
+# once (HOST), for each instruction set (CPU), for AMX, for one of the sets of GPUs above, or into
+# the Python module.
+function(rabbet_sources)
+  set(kinds HOST CPU AMX PORTABLE OVERLAPPING HOPPER PYTHON)
+  cmake_parse_arguments(listed "" "" "${kinds}" ${ARGN})
+  foreach(kind IN LISTS kinds)
+    list(TRANSFORM listed_${kind} PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
+    set(rabbet_${kind}_sources ${rabbet_${kind}_sources} ${listed_${kind}} PARENT_SCOPE)
+  endforeach()
+endfunction()
+
 # For a target that includes headers from src/.
 function(rabbet_internal target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)

@@ -4,16 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_C NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN rabbet
-  src/python/arrays.cpp
-  src/python/call.cpp
-  src/python/module.cpp
-  src/ops/bits/bind.cpp
-  src/ops/foreach/bind.cpp
-  src/ops/mhc/bind.cpp
-  src/ops/optim/bind.cpp
-  src/ops/quant/bind.cpp
-  src/ops/sparse/bind.cpp)
+nanobind_add_module(_C NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN rabbet ${rabbet_PYTHON_sources})
 rabbet_internal(_C)
 target_link_libraries(_C PRIVATE rabbet)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")

@@ -15,16 +15,7 @@ import rabbet
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 RECORD = ROOT / "tests" / "gpu_record.json"
-FAMILY_TESTS = (
-    "bits",
-    "foreach",
-    "mhc",
-    "optim",
-    "quant_float8",
-    "quant_product",
-    "quantize",
-    "sparse",
-)
+FAMILIES = ("bits", "foreach", "mhc", "optim", "quant", "search", "sparse")
 
 
 def source_hash() -> str:
@@ -38,6 +29,10 @@ def source_hash() -> str:
         if file.is_file() and not name.startswith("src/python/") and "cpu" not in name:
             digest.update(name.encode() + file.read_bytes())
     return digest.hexdigest()
+
+
+def test_files(family: str) -> list[str]:
+    return sorted(map(str, ROOT.glob(f"tests/python/test_{family}*.py")))
 
 
 def status() -> str:
@@ -57,7 +52,7 @@ def run(cpp_tests: str) -> None:
     environment = os.environ | {"RABBET_TEST_GPU": "1", "OMP_NUM_THREADS": "2"}
     workers = str(min(os.cpu_count() or 1, 12))
     pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
-    # The sanitizer hangs on pytest-xdist's workers, so each file gets a process of its own instead.
+    # The sanitizer hangs on pytest-xdist's workers, so each family gets a process of its own instead.
     sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--target-processes=application-only"]
     sanitizer += ["--kernel-name", "kns=rabbet", "--tool"]
     cpp = [cpp_tests, "--gtest_brief=1"]
@@ -70,7 +65,7 @@ def run(cpp_tests: str) -> None:
         "memcheck, C++ tests": ([[*sanitizer, "memcheck", *cpp]], {}),
         "racecheck, C++ tests": ([[*sanitizer, "racecheck", *cpp]], {}),
         "memcheck, Python tests": (
-            [[*sanitizer, "memcheck", *small, f"tests/python/test_{x}.py"] for x in FAMILY_TESTS],
+            [[*sanitizer, "memcheck", *small, *test_files(family)] for family in FAMILIES],
             exposed,
         ),
     }

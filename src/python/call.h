@@ -99,7 +99,7 @@ class Call {
     nb::object argument;
     nb::object copy;
   };
-  static constexpr int kMostResults = 5;
+  static constexpr int kMostResults = 10;
 
   void note(const Array& array, Device device);
   void allocate_results();
@@ -147,6 +147,7 @@ void bind_foreach(nb::module_& module);
 void bind_mhc(nb::module_& module);
 void bind_optim(nb::module_& module);
 void bind_quant(nb::module_& module);
+void bind_search(nb::module_& module);
 void bind_sparse(nb::module_& module);
 
 /// A parameter that takes any object, None included: Call gives better errors than nanobind can.

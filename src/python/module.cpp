@@ -90,5 +90,6 @@ NB_MODULE(_C, module) {  // NOLINT(performance-unnecessary-value-param): the mac
   bind_mhc(module);
   bind_optim(module);
   bind_quant(module);
+  bind_search(module);
   bind_sparse(module);
 }

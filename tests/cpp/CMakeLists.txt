@@ -8,14 +8,8 @@ if(NOT GTest_FOUND)
   FetchContent_MakeAvailable(googletest)
 endif()
 
-add_executable(rabbet_tests
-  core_test.cpp
-  lists_test.cpp
-  mhc_test.cpp
-  multi_tensor_test.cpp
-  plan_test.cpp
-  product_test.cpp
-  sparse_test.cpp)
+file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
+add_executable(rabbet_tests ${test_sources})
 rabbet_internal(rabbet_tests)
 target_link_libraries(rabbet_tests PRIVATE rabbet GTest::gtest_main)
 target_compile_options(rabbet_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)

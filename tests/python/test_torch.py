@@ -95,7 +95,9 @@ def test_parameters_and_plain_subclasses_are_tensors():
 
 
 @pytest.mark.parametrize(
-    "call", [c for c in calls.PLAIN[1:] if not c.mutates], ids=lambda call: call.name
+    "call",
+    [c for c in calls.PLAIN if not (c.mutates or c.differentiable)],
+    ids=lambda call: call.name,
 )
 def test_an_operator_without_a_gradient_detaches(call):
     tensors = [torch.tensor(x, requires_grad=x.dtype.kind == "f") for x in call.arrays()]
@@ -118,9 +120,6 @@ def values_read_without_grad(values):
 @pytest.mark.parametrize(
     "forward",
     [
-        rabbet.mhc.sinkhorn,
-        lambda x: rabbet.mhc.sinkhorn(x, 3, 0.1, floor=0.2, out=torch.empty(2, 2, 2)),
-        lambda x: torch.compile(rabbet.mhc.sinkhorn, fullgraph=True, backend="aot_eager")(x),
         values_read_without_grad,
         lambda x: sparse_matrix(x).T.values,
         lambda x: sparse_matrix(x) @ torch.ones(2),

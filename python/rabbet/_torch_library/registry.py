@@ -1,0 +1,43 @@
+"""What each family defines its operators with."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+ops = torch.ops.rabbet
+_library: Any = torch.library.Library("rabbet", "DEF")
+
+
+def define(
+    schema: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    backward: Callable[..., Any] | None = None,
+) -> None:
+    _library.define(schema, tags=torch.Tag.pt2_compliant_tag)
+    name = schema[: schema.index("(")]
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"rabbet::{name}", fake, lib=_library)
+    if backward is None:
+        # The result is made outside autograd, and so does not require grad.
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    else:
+        torch.library.register_autograd(f"rabbet::{name}", backward, lib=_library)
+
+
+def _refuse_gradient(_grad: Tensor, op: str) -> Tensor:
+    raise NotImplementedError(f"{op}: the backward pass is not implemented.")
+
+
+# An operator, so that a compiled forward pass works and only running the backward pass fails.
+define(
+    "_missing_gradient(Tensor grad, str op) -> Tensor",
+    _refuse_gradient,
+    lambda grad, _op: torch.empty_like(grad),
+)
+
+
+def with_last(like: Tensor, size: int, dtype: torch.dtype) -> Tensor:
+    return like.new_empty((*like.shape[:-1], size), dtype=dtype)

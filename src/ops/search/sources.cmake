@@ -1,0 +1,2 @@
+rabbet_sources(
+  PYTHON bind.cpp)

@@ -1,0 +1,7 @@
+rabbet_sources(
+  HOST core/check.cpp core/copy.cpp core/frame.cpp core/multi_tensor.cpp core/runtime.cpp
+    core/tensor.cpp cpu/isa.cpp cpu/parallel.cpp product/plan.cpp
+  CPU cpu/copy.cpp
+  PORTABLE cuda/device.cu
+  OVERLAPPING cuda/copy.cu
+  PYTHON python/arrays.cpp python/call.cpp python/module.cpp)

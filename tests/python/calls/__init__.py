@@ -1,0 +1,10 @@
+"""One small call of every operator, for the tests that hold for all of them."""
+
+from calls import bits, foreach, mhc, quant, search, sparse
+
+PLAIN = [*mhc.CALLS, *quant.CALLS, *bits.CALLS, *search.CALLS, *foreach.CALLS]
+"""Those that take and return plain arrays, and so are also in torch.ops."""
+
+SPARSE = sparse.ROUND_TRIP
+
+EVERY = [*PLAIN, *sparse.CALLS]
