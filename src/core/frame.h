@@ -67,7 +67,7 @@ class Frame {
     TensorView to;
     TensorView from;
   };
-  static constexpr int kMaxDirectViews = 12;
+  static constexpr int kMaxDirectViews = 24;
 
   void* take_bytes(int64_t count, int64_t size);
   [[nodiscard]] bool overlaps_an_argument(const TensorView& view) const;
