@@ -13,7 +13,7 @@ DISASSEMBLER := $(if $(HAS_NVCC),nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm)
 CXX_SOURCES = $(shell find include src tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
 # $(call install,extras,whether to build the C++ tests,other packages). It rebuilds what changed.
-install = $(BIN)/pip install --quiet --no-build-isolation --editable '.[$(1)]' $(3) \
+install = $(BIN)/pip install --quiet --no-compile --no-build-isolation --editable '.[$(1)]' $(3) \
 	--config-settings=build-dir=$(RABBET_BUILD_DIR) \
 	--config-settings=cmake.define.RABBET_TESTS=$(2) \
 	--config-settings=cmake.define.RABBET_WERROR=$(WERROR)
@@ -34,7 +34,7 @@ test: test-setup
 	$(BIN)/cmake --build build/sanitized -- --quiet
 	build/sanitized/tests/cpp/rabbet_tests --gtest_brief=1
 	@$(BIN)/python tools/gpu_suite.py status
-	$(BIN)/pytest -q -m 'not release' $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n auto --maxprocesses 4 -m 'not release' $(ARGS)
 
 test-gpu: test-setup
 	$(BIN)/python tools/gpu_suite.py run $(RABBET_BUILD_DIR)/tests/cpp/rabbet_tests
