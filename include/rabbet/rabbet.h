@@ -8,5 +8,6 @@
 #include "rabbet/optim.h"
 #include "rabbet/quant.h"
 #include "rabbet/runtime.h"
+#include "rabbet/search.h"
 #include "rabbet/sparse.h"
 #include "rabbet/tensor.h"

@@ -4,5 +4,5 @@ The fake implementations give shapes only: arguments are checked once, in C++, w
 runs.
 """
 
-from rabbet._torch_library import bits, foreach, mhc, quant  # noqa: F401
+from rabbet._torch_library import bits, foreach, mhc, quant, search  # noqa: F401
 from rabbet._torch_library.registry import ops as ops

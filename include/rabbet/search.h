@@ -1,0 +1,62 @@
+// Exact nearest neighbours by Hamming distance, and the ranking of candidates by dot product.
+// The rules that every operator keeps are in tensor.h.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "rabbet/bits.h"
+#include "rabbet/tensor.h"
+
+namespace rabbet::bits {
+
+/// The most neighbours that search finds for a query.
+inline constexpr int64_t kMaxNeighbors = 2048;
+
+/// The most rows that search takes.
+inline constexpr int64_t kMaxCodes = (int64_t{1} << 39) - 1;
+
+struct SearchArgs {
+  TensorView queries;    ///< (Q, B), or (B,) for one; uint8 or int8. 8 B is at most kMaxBits.
+  TensorView codes;      ///< (N, B) of the queries' dtype.
+  int64_t k;             ///< 1 to kMaxNeighbors.
+  TensorView distances;  ///< (Q, k) int32, or (k,) for one query.
+  TensorView ids;        ///< int64, of the same shape.
+  std::optional<TensorView> mask = {};  ///< (N,) bool: the rows to search. All of them if absent.
+};
+
+/// A few times k keys for each query and worker, and never the Q x N distances. On the CPU a worker
+/// is a thread, so ask again after set_num_threads.
+[[nodiscard]] size_t search_workspace(const SearchArgs& args);
+
+/// For each query, the k rows of codes that differ from it in the fewest bits: nearest first, ties
+/// to the smaller id, the same on every device. Places that no row can fill get id -1 and distance
+/// INT32_MAX.
+///
+/// The CPU reads rows where they lie, at any alignment. On a GPU, rows that do not start at
+/// multiples of 16 bytes are copied first.
+void search(const SearchArgs& args, const Context& ctx);
+
+struct RescoreArgs {
+  TensorView queries;     ///< (Q, D) of a float dtype, or (D,) for one.
+  TensorView vectors;     ///< (N, D) int8 or of a float dtype.
+  TensorView candidates;  ///< (Q, c) int64 rows of vectors, or (c,). "ids" in Python and in errors.
+  int64_t k;              ///< 1 to INT32_MAX.
+  TensorView scores;      ///< (Q, k) float32, or (k,) for one query.
+  TensorView ids;         ///< int64, of the same shape.
+};
+
+/// 16 bytes for each candidate.
+[[nodiscard]] size_t rescore_workspace(const RescoreArgs& args);
+
+/// For each query, the k candidates whose rows have the largest dot product with it: best first,
+/// ties to the smaller id, NaN last. Elements are converted to float32 and summed in it, in an
+/// order that depends on the device and on D alone. A candidate outside 0 to N - 1 is skipped, and
+/// one that is given twice is ranked twice. Spare places come after all others, with id -1 and
+/// -inf.
+///
+/// Only the candidates' rows of vectors are read, whatever its strides.
+void rescore(const RescoreArgs& args, const Context& ctx);
+
+}  // namespace rabbet::bits

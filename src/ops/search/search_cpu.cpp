@@ -1,0 +1,194 @@
+// search on the CPU. A task is one worker for a group of queries: it turns its slice of the codes
+// into panels, reading each row once and where it lies, and compares each panel with all of them.
+#include "ops/search/kernels.h"
+#include "ops/search/panel_cpu.h"
+#include "rabbet/detail/parallel.h"
+
+namespace rabbet::detail::RABBET_TARGET {
+namespace {
+
+using Piece = Panel::Piece;
+constexpr int kPieceBytes = sizeof(Piece);
+constexpr int kMostQueries = CpuSearchPlan::kMostGroupQueries;
+
+/// What a row that is masked or past the end adds to its distances, which no bound then admits.
+constexpr uint32_t kExcluded = 1 << 30;
+
+class Task {
+ public:
+  Task(const SearchProblem& problem, const CpuSearchPlan& plan, const char* prepared, int64_t index)
+      : problem_(problem),
+        codes_(problem.codes),
+        worker_(static_cast<int>(index % plan.workers)),
+        first_query_(index / plan.workers * plan.group_queries),
+        query_count_(static_cast<int>(
+            smaller<int64_t>(problem.queries.count - first_query_, plan.group_queries))),
+        queries_(prepared + first_query_ * plan.query_bytes),
+        query_pitch_(plan.query_bytes),
+        begin_(smaller(worker_ * plan.slice_rows, codes_.count)),
+        end_(smaller(begin_ + plan.slice_rows, codes_.count)) {}
+
+  void run() {
+    for (int q = 0; q < query_count_; ++q) {
+      bounds_[q] = kNoBound;
+      sizes_[q] = 0;
+    }
+    // Tiles are few enough to be read as streams, and many enough to be a fair sample.
+    constexpr int kTiles = 128;
+    const int64_t tile_rows = round_up(ceil_div(end_ - begin_ + 1, kTiles), kPanelRows);
+    const TileOrder order = spread_order(ceil_div(end_ - begin_, tile_rows));
+    for (int64_t i = 0, tile = 0; i < order.count; ++i, tile = order.after(tile)) {
+      const int64_t first = begin_ + tile * tile_rows;
+      const int64_t end = smaller(first + tile_rows, end_);
+      for (int64_t row = first; row < end; row += kPanelRows) {
+        const int64_t next = row + kPanelRows;
+        scan_panel(row, next < end ? next : begin_ + order.after(tile) * tile_rows);
+      }
+    }
+    for (int q = 0; q < query_count_; ++q) problem_.size(first_query_ + q, worker_) = sizes_[q];
+  }
+
+ private:
+  void scan_panel(int64_t first_row, int64_t next_row) {
+    Distances start = {};
+    if (problem_.mask != nullptr || first_row + kPanelRows > codes_.count) {
+      if (!exclude_rows(first_row, start)) return;
+    }
+    int64_t byte = 0;
+    do {
+      const int bytes = static_cast<int>(smaller<int64_t>(codes_.length - byte, kPanelBytes));
+      const bool ends = byte + bytes == codes_.length;
+      fill(first_row, byte, bytes,
+           ends ? (next_row - first_row) * codes_.pitch_bytes - byte : kPanelBytes);
+      compare<Panel::kQueries>(0, byte, bytes, start, ends ? first_row : -1);
+      byte += bytes;
+    } while (byte < codes_.length);
+  }
+
+  /// Returns whether any row is left.
+  bool exclude_rows(int64_t first_row, Distances& start) const {
+    uint8_t kept[kPanelRows] = {};
+    const int64_t rows = smaller<int64_t>(codes_.count - first_row, kPanelRows);
+    for (int i = 0; i < rows; ++i)
+      kept[i] = problem_.mask == nullptr ? 1 : problem_.mask[first_row + i];
+    uint32_t all = kExcluded;
+    for (int i = 0; i < kPanelRows; ++i) {
+      start.of[i] = kept[i] != 0 ? 0 : kExcluded;
+      all &= start.of[i];
+    }
+    return all == 0;
+  }
+
+  /// `ahead` is how far on the next panel's bytes lie.
+  void fill(int64_t first_row, int64_t first_byte, int bytes, int64_t ahead) {
+    const int64_t pitch = codes_.pitch_bytes;
+    const int64_t total = (codes_.count - 1) * pitch + codes_.length;
+    Piece places;
+    for (int i = 0; i < kPieceBytes; ++i) places[i] = static_cast<uint8_t>(i);
+    for (int row = 0; row < kPanelRows; row += Panel::kPieceRows) {
+      for (int byte = 0; byte < bytes; byte += kPieceBytes) {
+        const int64_t offset = (first_row + row) * pitch + first_byte + byte;
+        const auto length = static_cast<uint8_t>(smaller(bytes - byte, kPieceBytes));
+        if (offset + (Panel::kPieceRows - 1) * pitch + kPieceBytes > total) {
+          fill_from_last_rows(row, byte, offset, length, codes_.count - first_row - row);
+          continue;
+        }
+        // A piece may run on into the next row, whose bytes are then cleared.
+        const auto inside = bit_cast<Piece>(places < length);
+        panel_.fill(row, byte, [&](int i) {
+          const char* piece = codes_.data + offset + i * pitch;
+          if (byte % 64 == 0) prefetch(piece, ahead);
+          return load<Piece>(piece) & inside;
+        });
+      }
+    }
+  }
+
+  static void prefetch(const char* from, int64_t ahead) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may be past the array
+    __builtin_prefetch(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(from) + ahead));
+  }
+
+  /// Where whole pieces would reach past the end of the codes.
+  [[gnu::noinline]] void fill_from_last_rows(int row, int byte, int64_t offset, int length,
+                                             int64_t rows_left) {
+    Piece pieces[Panel::kPieceRows] = {};
+    for (int i = 0; i < smaller<int64_t>(rows_left, Panel::kPieceRows); ++i) {
+      std::memcpy(pieces + i, codes_.data + offset + i * codes_.pitch_bytes, length);
+    }
+    panel_.fill(row, byte, [&](int i) { return pieces[i]; });
+  }
+
+  /// Queries from `query` on, kCount at a time and then fewer. With the rows' last bytes, which
+  /// `first_row` is -1 without, their distances are whole.
+  template <int kCount>
+  void compare(int query, int64_t byte, int bytes, const Distances& start, int64_t first_row) {
+    for (; query + kCount <= query_count_; query += kCount) {
+      Distances whole[kCount];
+      panel_.add<kCount>(queries_ + query * query_pitch_ + byte * Panel::kQueryGrowth, query_pitch_,
+                         bytes,
+                         {byte == 0 ? &start : partial_ + query, byte == 0 ? 0 : 1,
+                          first_row < 0 ? partial_ + query : whole});
+      for (int i = 0; i < kCount && first_row >= 0; ++i) {
+        const uint64_t rows = below(whole[i], distance_limit(bounds_[query + i], first_row));
+        if (rows != 0) collect(query + i, whole[i], rows, first_row);
+      }
+    }
+    if constexpr (kCount > 1) compare<kCount / 2>(query, byte, bytes, start, first_row);
+  }
+
+  [[gnu::noinline]] void collect(int query, const Distances& distances, uint64_t rows,
+                                 int64_t first_row) {
+    Key* list = problem_.list(first_query_ + query, worker_);
+    Key bound = bounds_[query];
+    int size = sizes_[query];
+    for (; rows != 0; rows &= rows - 1) {
+      const int row = __builtin_ctzll(rows);
+      const Key key = make_key(static_cast<int32_t>(distances.of[row]), first_row + row);
+      list[size] = key;
+      size += key < bound ? 1 : 0;
+      if (size == problem_.capacity) {
+        bound = cpu::keep_smallest(list, size, problem_.k);
+        size = problem_.k;
+      }
+    }
+    bounds_[query] = bound;
+    sizes_[query] = size;
+  }
+
+  Panel panel_;
+  Distances partial_[kMostQueries];
+  Key bounds_[kMostQueries];
+  int32_t sizes_[kMostQueries];
+  const SearchProblem& problem_;
+  Rows codes_;
+  int worker_;
+  int64_t first_query_;
+  int query_count_;
+  const char* queries_;
+  int64_t query_pitch_;
+  int64_t begin_;
+  int64_t end_;
+};
+
+}  // namespace
+
+void search(const SearchProblem& problem, const CpuSearchPlan& plan, char* prepared) {
+  const Rows& queries = problem.queries;
+  parallel_for(queries.count, ceil_div(1 << 16, queries.length + 1),
+               [&](int64_t begin, int64_t end) {
+                 for (int64_t q = begin; q < end; ++q) {
+                   Panel::prepare(queries.row(q), queries.length, prepared + q * plan.query_bytes);
+                 }
+               });
+  const int64_t tasks = ceil_div(queries.count, plan.group_queries) * plan.workers;
+  parallel_for(tasks, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) Task(problem, plan, prepared, task).run();
+  });
+  const int64_t grain = ceil_div(1 << 12, int64_t{plan.workers} * plan.capacity);
+  parallel_for(queries.count, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t q = begin; q < end; ++q) cpu::merge(problem, q);
+  });
+}
+
+}  // namespace rabbet::detail::RABBET_TARGET
