@@ -1,11 +1,12 @@
-"""Vectors of +1 and -1 packed into bits, their matrix product and their Hamming distance."""
+"""Vectors of +1 and -1 packed into bits, their matrix product, and search by Hamming distance."""
 
 from rabbet import _C
 from rabbet import _torch_hook as _torch
 from rabbet._frameworks import Array as _Array
 from rabbet._frameworks import DTypeLike as _DTypeLike
+from rabbet._search import rescore, search
 
-__all__ = ["hamming", "matmul", "matmul_packed", "pack", "unpack"]
+__all__ = ["hamming", "matmul", "matmul_packed", "pack", "rescore", "search", "unpack"]
 
 
 def pack(x: _Array, *, zero: int = -1, bitorder: str = "big") -> _Array:
