@@ -1,28 +1,19 @@
-// The CPU's micro-kernels: the distances of a few queries from a panel of 64 codes.
+// For many queries on the CPU: the distances of a few queries from a panel of 64 codes.
 //
 // A panel holds the codes transposed, one to a lane, so that sums need no reduction across lanes.
 // Each instruction set has a Panel with:
 //
-//   prepare(query, bytes, to)   the query as add() reads it, kQueryGrowth times as long
-//   fill(piece, first_byte)     takes kPieceBytes of kPieceRows codes from piece(row)
-//   add<n>(queries, pitch, bytes, from, from_pitch, to)   to[query] = from[query] + distances
+//   prepare(query, bytes, to)   the query as add() reads it, kQueryGrowth times as long, over zeros
+//   fill(row, byte, piece)      takes a Piece of each of kPieceRows codes, from piece(i)
+//   add<n>(queries, ..., sums)  adds the distances of n queries, at most kQueries
 #pragma once
 
-#include "cpu/simd.h"
-#include "ops/search/plan.h"
+#include "ops/search/distances_cpu.h"
 
 namespace rabbet::detail::RABBET_TARGET {
 
-inline constexpr int kPanelRows = CpuSearchPlan::kPanelRows;
-
 /// Of each row. Longer rows take several panels, so that one stays in L1.
 inline constexpr int kPanelBytes = 256;
-
-using Words = Vec<uint32_t>;
-
-struct alignas(kVectorBytes) Distances {
-  uint32_t of[kPanelRows];
-};
 
 /// Where add() starts from and what it writes. A step of 0 starts every query alike.
 struct Sums {
@@ -78,35 +69,11 @@ class Panel {
 
   template <int kCount>
   void add(const char* queries, int64_t pitch, int bytes, Sums sums) const {
-    // Running sums are bytes, and are widened before they can wrap: the even and odd codes apart.
-    constexpr int kMostSteps = 255 / 4;
-    using Halves = Vec<uint16_t>;
     Halves even[kCount][kVectors] = {};
     Halves odd[kCount][kVectors] = {};
     for (int first = 0; first < 2 * bytes; first += kMostSteps) {
-      Halves counts[kCount][kVectors] = {};
-      const int end = smaller(first + kMostSteps, 2 * bytes);
-      for (int64_t step = first; step < end; ++step) {
-#pragma GCC unroll 6
-        for (int q = 0; q < kCount; ++q) {
-          const auto at = static_cast<uint8_t>(queries[q * pitch + step]);
-          const __m256i table = _mm256_broadcastsi128_si256(load<__m128i>(kTables.distances + at));
-#pragma GCC unroll 2
-          for (int v = 0; v < kVectors; ++v) {
-            // As one statement, so that the compiler needs a single spare register for all the
-            // sums.
-            Words found;
-            asm("vpshufb %3, %2, %1\n\tvpaddb %1, %0, %0"
-                : "+x"(counts[q][v]), "=&x"(found)
-                : "x"(table), "x"(nibbles_[step][v]));
-          }
-        }
-      }
-#pragma GCC unroll 12
-      for (int i = 0; i < kCount * kVectors; ++i) {
-        even[i / kVectors][i % kVectors] += counts[i / kVectors][i % kVectors] & 0xff;
-        odd[i / kVectors][i % kVectors] += counts[i / kVectors][i % kVectors] >> 8;
-      }
+      add_steps<kCount>(queries, pitch, first, smaller(first + kMostSteps, 2 * bytes), even[0],
+                        odd[0]);
     }
     for (int q = 0; q < kCount; ++q) {
       for (int v = 0; v < kVectors; ++v) {
@@ -128,6 +95,44 @@ class Panel {
 
  private:
   static constexpr int kVectors = kPanelRows / kPieceRows;
+
+  /// Running sums are bytes, and are widened before they can wrap: the even and odd codes apart.
+  static constexpr int kMostSteps = 255 / 4;
+  using Halves = Vec<uint16_t>;
+
+  /// Not inlined, so that all 16 registers are its own.
+  template <int kCount>
+  [[gnu::noinline]] void add_steps(const char* queries, int64_t pitch, int64_t first, int64_t end,
+                                   Halves* even, Halves* odd) const {
+    const auto add_all = [&]<int... kQuery>(std::integer_sequence<int, kQuery...>) {
+      struct {
+        Halves left, right;
+      } counts[kCount] = {};
+      for (int64_t step = first; step < end; ++step) {
+        (look_up(queries[kQuery * pitch + step], nibbles_[step], counts[kQuery].left,
+                 counts[kQuery].right),
+         ...);
+      }
+      ((even[2 * kQuery] += counts[kQuery].left & 0xff, odd[2 * kQuery] += counts[kQuery].left >> 8,
+        even[2 * kQuery + 1] += counts[kQuery].right & 0xff,
+        odd[2 * kQuery + 1] += counts[kQuery].right >> 8),
+       ...);
+    };
+    add_all(std::make_integer_sequence<int, kCount>());
+  }
+
+  RABBET_HOST_DEVICE static void look_up(uint8_t table_at, const Words* nibbles, Halves& left,
+                                         Halves& right) {
+    Words table;
+    Words found;
+    // As one statement, so that the compiler needs only two spare registers for all the sums.
+    asm("vbroadcasti128 %6, %2\n\t"
+        "vpshufb %4, %2, %3\n\tvpaddb %3, %0, %0\n\t"
+        "vpshufb %5, %2, %3\n\tvpaddb %3, %1, %1"
+        : "+x"(left), "+x"(right), "=&x"(table), "=&x"(found)
+        : "x"(nibbles[0]), "x"(nibbles[1]),
+          "m"(*reinterpret_cast<const __m128i*>(kTables.distances + table_at)));
+  }
 
   struct Tables {
     alignas(64) uint8_t distances[16 * 16];
@@ -153,7 +158,6 @@ class Panel {
 
   static void prepare(const char* query, int64_t bytes, char* to) {
     for (int64_t i = 0; i < bytes; ++i) to[i] = query[i];
-    for (int64_t i = bytes; i % 4 != 0; ++i) to[i] = 0;
   }
 
   template <class Source>
@@ -177,15 +181,15 @@ class Panel {
       for (int i = 0; i < kCount * kVectors; ++i) {
         totals[i] = load<Words>(sums.from[int64_t{i / kVectors} * sums.from_step].of + row_of(i));
       }
-      for (int first = 0; first < words; first += kMostSteps) {
+      for (int first = 0; first < words; first += kMostCounts) {
         Words counts[kCount * kVectors] = {};
-        const int end = smaller(first + kMostSteps, words);
+        const int end = smaller(first + kMostCounts, words);
         for (int64_t word = first; word < end; ++word) {
 #pragma GCC unroll 16
           for (int i = 0; i < kCount * kVectors; ++i) {
             const auto query =
                 splat<Words>(load<uint32_t>(queries + i / kVectors * pitch + 4 * word));
-            counts[i] = count(counts[i], query, words_[word][first_vector + i % kVectors]);
+            counts[i] += count_ones(query ^ words_[word][first_vector + i % kVectors]);
           }
         }
 #pragma GCC unroll 16
@@ -200,59 +204,9 @@ class Panel {
  private:
   static constexpr int kVectors = 4;
 
-#ifdef __AVX512VPOPCNTDQ__
-  static constexpr int kMostSteps = kPanelBytes / 4;
-
-  static Words count(Words sum, Words a, Words b) {
-    return sum + bit_cast<Words>(_mm512_popcnt_epi32(bit_cast<__m512i>(a ^ b)));
-  }
-  static Words widen(Words sum) { return sum; }
-#else
-  /// Running sums are bytes, and are widened before they can wrap.
-  static constexpr int kMostSteps = 255 / 8;
-
-  static Words count(Words sum, Words a, Words b) {
-    Words pairs = a ^ b;
-    pairs -= pairs >> 1 & 0x55555555;
-    const Words nibbles = (pairs & 0x33333333) + (pairs >> 2 & 0x33333333);
-    return sum + ((nibbles + (nibbles >> 4)) & 0x0f0f0f0f);
-  }
-  static Words widen(Words sum) {
-    const Words halves = (sum & 0x00ff00ff) + (sum >> 8 & 0x00ff00ff);
-    return (halves & 0xffff) + (halves >> 16);
-  }
-#endif
-
   Words words_[kPanelBytes / 4][kPanelRows / kPieceRows];
 };
 
 #endif
-
-/// A bit for each distance that is below `limit`.
-inline uint64_t below(const Distances& distances, int32_t limit) {
-  using Signed = Vec<int32_t>;
-  constexpr int kWidth = kLanes<int32_t>;
-  auto least = load<Signed>(distances.of);
-#pragma GCC unroll 16
-  for (int row = kWidth; row < kPanelRows; row += kWidth) {
-    const auto next = load<Signed>(distances.of + row);
-    least = next < least ? next : least;
-  }
-  const auto bits_of = [limit](Signed values) -> uint64_t {
-#if defined(__AVX512F__)
-    return _mm512_cmplt_epi32_mask(bit_cast<__m512i>(values), _mm512_set1_epi32(limit));
-#elif defined(__AVX2__)
-    return _mm256_movemask_ps(bit_cast<__m256>(values < limit));
-#else
-    return sum_lanes((values < limit) & Signed{1, 2, 4, 8});
-#endif
-  };
-  if (bits_of(least) == 0) return 0;
-  uint64_t bits = 0;
-  for (int row = 0; row < kPanelRows; row += kWidth) {
-    bits |= bits_of(load<Signed>(distances.of + row)) << row;
-  }
-  return bits;
-}
 
 }  // namespace rabbet::detail::RABBET_TARGET

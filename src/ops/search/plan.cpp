@@ -136,7 +136,7 @@ CpuSearchPlan plan_cpu_search(const SearchShape& shape, int threads) {
   plan.slice_rows = round_up(ceil_div(shape.codes, plan.workers), CpuSearchPlan::kPanelRows);
   plan.capacity =
       static_cast<int>(smaller<int64_t>(shape.k + larger(shape.k, 16), plan.slice_rows + 1));
-  plan.query_bytes = round_up(2 * shape.bytes, 16);
+  plan.query_bytes = round_up(2 * shape.bytes + 1, 64);
   return plan;
 }
 

@@ -1,5 +1,6 @@
 // search on the CPU. A task is one worker for a group of queries: it turns its slice of the codes
 // into panels, reading each row once and where it lies, and compares each panel with all of them.
+// For a few queries the panels would cost more than they save, and the rows are streamed.
 #include "ops/search/kernels.h"
 #include "ops/search/panel_cpu.h"
 #include "rabbet/detail/parallel.h"
@@ -10,6 +11,8 @@ namespace {
 using Piece = Panel::Piece;
 constexpr int kPieceBytes = sizeof(Piece);
 constexpr int kMostQueries = CpuSearchPlan::kMostGroupQueries;
+
+bool streams(const CpuSearchPlan& plan) { return plan.group_queries <= 4; }
 
 /// What a row that is masked or past the end adds to its distances, which no bound then admits.
 constexpr uint32_t kExcluded = 1 << 30;
@@ -25,6 +28,7 @@ class Task {
             smaller<int64_t>(problem.queries.count - first_query_, plan.group_queries))),
         queries_(prepared + first_query_ * plan.query_bytes),
         query_pitch_(plan.query_bytes),
+        streams_(streams(plan)),
         begin_(smaller(worker_ * plan.slice_rows, codes_.count)),
         end_(smaller(begin_ + plan.slice_rows, codes_.count)) {}
 
@@ -54,6 +58,7 @@ class Task {
     if (problem_.mask != nullptr || first_row + kPanelRows > codes_.count) {
       if (!exclude_rows(first_row, start)) return;
     }
+    if (streams_) return stream(first_row, next_row, start);
     int64_t byte = 0;
     do {
       const int bytes = static_cast<int>(smaller<int64_t>(codes_.length - byte, kPanelBytes));
@@ -79,22 +84,55 @@ class Task {
     return all == 0;
   }
 
+  [[nodiscard]] int64_t total_bytes() const {
+    return (codes_.count - 1) * codes_.pitch_bytes + codes_.length;
+  }
+
+  void stream(int64_t first_row, int64_t next_row, const Distances& start) {
+    const int64_t pitch = codes_.pitch_bytes;
+    const bool readable =
+        (first_row + kPanelRows - 1) * pitch + codes_.length + kVectorBytes <= total_bytes();
+    Rows rows = codes_;
+    rows.data = codes_.row(first_row);
+    for (int query = 0; query < query_count_; ++query) {
+      Distances sums = start;
+      if (readable) {
+        add_row_distances(queries_ + query * query_pitch_, rows, (next_row - first_row) * pitch,
+                          sums);
+      } else {
+        add_last_rows(queries_ + query * query_pitch_, first_row, sums);
+      }
+      filter(query, sums, first_row);
+    }
+  }
+
+  /// Where whole vectors would reach past the end of the codes.
+  [[gnu::noinline]] void add_last_rows(const char* query, int64_t first_row,
+                                       Distances& sums) const {
+    for (int i = 0; i < smaller<int64_t>(codes_.count - first_row, kPanelRows); ++i) {
+      Words total = {};
+      for (int64_t byte = 0; byte < codes_.length; byte += kVectorBytes) {
+        Words code = {};
+        std::memcpy(&code, codes_.row(first_row + i) + byte,
+                    smaller<int64_t>(codes_.length - byte, kVectorBytes));
+        total += widen(count_ones(code ^ load<Words>(query + byte)));
+      }
+      sums.of[i] += sum_lanes(total);
+    }
+  }
+
   /// `ahead` is how far on the next panel's bytes lie.
   void fill(int64_t first_row, int64_t first_byte, int bytes, int64_t ahead) {
     const int64_t pitch = codes_.pitch_bytes;
-    const int64_t total = (codes_.count - 1) * pitch + codes_.length;
-    Piece places;
-    for (int i = 0; i < kPieceBytes; ++i) places[i] = static_cast<uint8_t>(i);
     for (int row = 0; row < kPanelRows; row += Panel::kPieceRows) {
       for (int byte = 0; byte < bytes; byte += kPieceBytes) {
         const int64_t offset = (first_row + row) * pitch + first_byte + byte;
-        const auto length = static_cast<uint8_t>(smaller(bytes - byte, kPieceBytes));
-        if (offset + (Panel::kPieceRows - 1) * pitch + kPieceBytes > total) {
+        const int length = smaller(bytes - byte, kPieceBytes);
+        if (offset + (Panel::kPieceRows - 1) * pitch + kPieceBytes > total_bytes()) {
           fill_from_last_rows(row, byte, offset, length, codes_.count - first_row - row);
           continue;
         }
-        // A piece may run on into the next row, whose bytes are then cleared.
-        const auto inside = bit_cast<Piece>(places < length);
+        const auto inside = first_bytes<Piece>(length);
         panel_.fill(row, byte, [&](int i) {
           const char* piece = codes_.data + offset + i * pitch;
           if (byte % 64 == 0) prefetch(piece, ahead);
@@ -102,11 +140,6 @@ class Task {
         });
       }
     }
-  }
-
-  static void prefetch(const char* from, int64_t ahead) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may be past the array
-    __builtin_prefetch(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(from) + ahead));
   }
 
   /// Where whole pieces would reach past the end of the codes.
@@ -129,12 +162,14 @@ class Task {
                          bytes,
                          {byte == 0 ? &start : partial_ + query, byte == 0 ? 0 : 1,
                           first_row < 0 ? partial_ + query : whole});
-      for (int i = 0; i < kCount && first_row >= 0; ++i) {
-        const uint64_t rows = below(whole[i], distance_limit(bounds_[query + i], first_row));
-        if (rows != 0) collect(query + i, whole[i], rows, first_row);
-      }
+      for (int i = 0; i < kCount && first_row >= 0; ++i) filter(query + i, whole[i], first_row);
     }
     if constexpr (kCount > 1) compare<kCount / 2>(query, byte, bytes, start, first_row);
+  }
+
+  void filter(int query, const Distances& distances, int64_t first_row) {
+    const uint64_t rows = below(distances, distance_limit(bounds_[query], first_row));
+    if (rows != 0) collect(query, distances, rows, first_row);
   }
 
   [[gnu::noinline]] void collect(int query, const Distances& distances, uint64_t rows,
@@ -167,6 +202,7 @@ class Task {
   int query_count_;
   const char* queries_;
   int64_t query_pitch_;
+  bool streams_;
   int64_t begin_;
   int64_t end_;
 };
@@ -178,7 +214,13 @@ void search(const SearchProblem& problem, const CpuSearchPlan& plan, char* prepa
   parallel_for(queries.count, ceil_div(1 << 16, queries.length + 1),
                [&](int64_t begin, int64_t end) {
                  for (int64_t q = begin; q < end; ++q) {
-                   Panel::prepare(queries.row(q), queries.length, prepared + q * plan.query_bytes);
+                   char* to = prepared + q * plan.query_bytes;
+                   std::memset(to, 0, plan.query_bytes);
+                   if (streams(plan)) {
+                     for (int64_t i = 0; i < queries.length; ++i) to[i] = queries.row(q)[i];
+                   } else {
+                     Panel::prepare(queries.row(q), queries.length, to);
+                   }
                  }
                });
   const int64_t tasks = ceil_div(queries.count, plan.group_queries) * plan.workers;
