@@ -9,7 +9,7 @@ import rabbet
 from machine import Machine
 from timing import Result
 
-FAMILIES = ("mhc", "quant", "bits", "sparse", "lists", "host")
+FAMILIES = ("mhc", "quant", "bits", "search", "sparse", "lists", "host")
 
 
 def main() -> None:

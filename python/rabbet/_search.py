@@ -38,7 +38,7 @@ def rescore(queries: Array, vectors: Array, ids: Array, k: int) -> tuple[Array, 
 
     Args:
         queries: Float [Q, D], or [D] for one query.
-        vectors: Float or int8 [N, D]. Only the candidates' rows are read, so it may be a memory map.
+        vectors: Float or int8 [N, D]. Only the candidates' rows are read, as from a memory map.
         ids: The candidates: int64 [Q, c], or [c]. One outside 0 to N - 1, such as -1, is skipped.
         k: At least 1.
 

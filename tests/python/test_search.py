@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from backends import assert_same_bits
-from rabbet import _search as bits
+from rabbet import bits
 
 UNFILLED = 2**31 - 1
 

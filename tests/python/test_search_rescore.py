@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from backends import FLOATS, assert_same_bits, round_to
-from rabbet import _search as bits
+from rabbet import bits
 
 INF, NAN = float("inf"), float("nan")
 

@@ -1,5 +1,5 @@
 from calls.call import FLOAT, Call
-from rabbet import _search as bits
+from rabbet import bits
 
 CALLS = [
     Call(

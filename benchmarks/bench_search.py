@@ -1,0 +1,128 @@
+import functools
+import importlib
+import importlib.util
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+import rabbet
+from machine import Machine
+from rabbet import bits
+from timing import Result, Timing
+
+BYTES = 128
+CHUNK_ROWS = 2**20
+
+
+def random_codes(machine: Machine, rows: int, width: int = BYTES) -> Tensor:
+    return torch.randint(256, (rows, width), dtype=torch.uint8, device=machine.device)
+
+
+def check(queries: Tensor, codes: Tensor, k: int) -> None:
+    """The last query's neighbours are those of its whole row of distances."""
+    distances, ids = bits.search(queries, codes, k)
+    keys = bits.hamming(queries[-1:], codes)[0].long() * len(codes)
+    keys += torch.arange(len(codes), device=codes.device)
+    assert torch.equal(distances[-1].long() * len(codes) + ids[-1], keys.topk(k, largest=False)[0])
+
+
+def measure(
+    machine: Machine,
+    queries: Tensor,
+    codes: Tensor,
+    k: int = 10,
+    note: str = "",
+    peers: dict[str, Timing] | None = None,
+) -> Result:
+    check(queries, codes, k)
+    shape = f"{len(queries):,} x {len(codes):,} x {8 * codes.shape[1]:,} bits"
+    return Result(
+        f"`search`, {shape}, k = {k:,}{note}",
+        machine.time(lambda: bits.search(queries, codes, k)),
+        peers or {},
+        # The 1-bit instruction takes a byte where the int8 one takes an element.
+        machine.floor(codes.nbytes, 2 * len(queries) * codes.nbytes),
+    )
+
+
+def float_search(queries: Tensor, vectors: Tensor) -> Tensor:
+    """The product and top-k of PyTorch on +1 and -1, a part of the vectors at a time."""
+    parts = [(queries @ part.T).topk(10).values for part in vectors.split(CHUNK_ROWS)]
+    return torch.cat(parts, 1).topk(10).values
+
+
+def gpu_sweep(machine: Machine, queries: Tensor, codes: Tensor) -> Iterator[Result]:
+    has_room = torch.cuda.mem_get_info()[0] > 24 * codes.nbytes
+    vectors = bits.unpack(codes, 8 * BYTES, "float16") if has_room else None
+    for count in (1, 4, 16, 64, 128, 256, 512, 1024):
+        peers = {}
+        if vectors is not None:
+            signs = bits.unpack(queries[:count], 8 * BYTES, "float16")
+            peers["float16 `mm` + `topk`"] = machine.time(
+                functools.partial(float_search, signs, vectors)
+            )
+        yield measure(machine, queries[:count], codes, peers=peers)
+
+
+def with_faiss(machine: Machine, queries: Tensor, codes: Tensor, k: int = 10) -> Result:
+    if importlib.util.find_spec("faiss") is None:
+        return measure(machine, queries, codes, k)
+    faiss = importlib.import_module("faiss")
+    faiss.omp_set_num_threads(rabbet.info()["threads"])
+    index = faiss.IndexBinaryFlat(8 * codes.shape[1])
+    index.add(codes.numpy())
+    assert (index.search(queries.numpy(), k)[0] == bits.search(queries, codes, k)[0].numpy()).all()
+    peer = machine.time(lambda: index.search(queries.numpy(), k))
+    return measure(machine, queries, codes, k, peers={"faiss `IndexBinaryFlat`": peer})
+
+
+def ordered(machine: Machine, queries: Tensor, codes: Tensor) -> Iterator[Result]:
+    """The worst case: every query is the one by whose distance the codes are sorted."""
+    nearest_first = bits.hamming(queries[:1], codes)[0].argsort()
+    orders = {
+        "sorted": nearest_first,
+        "reversed": nearest_first.flip(0),
+        "equal": torch.zeros_like(nearest_first),
+    }
+    for name, order in orders.items():
+        arranged = codes[order]
+        for count in (1, len(queries)):
+            yield measure(machine, queries[:1].repeat(count, 1), arranged, note=f", {name} codes")
+
+
+def rescoring(machine: Machine, count: int, rows: int) -> Result:
+    vectors = torch.randn(rows, 384, device=machine.device)
+    queries, ids = vectors[:count], torch.randint(rows, (count, 100), device=machine.device)
+
+    def with_torch() -> Tensor:
+        return (vectors[ids] @ queries[..., None])[..., 0].topk(10).values
+
+    scores = bits.rescore(queries, vectors, ids, 10)[0]
+    torch.testing.assert_close(scores, with_torch(), rtol=1e-4, atol=1e-4)
+    return Result(
+        f"`rescore`, {count:,} x 100 candidates x 384 float32, k = 10",
+        machine.time(lambda: bits.rescore(queries, vectors, ids, 10)),
+        {"gather + `bmm` + `topk`": machine.time(with_torch)},
+        machine.floor(ids.numel() * vectors[0].nbytes),
+    )
+
+
+def results(machine: Machine) -> Iterator[Result]:
+    count, rows = (1024, 10**7) if machine.on_gpu else (256, 200_000)
+    queries, codes = random_codes(machine, count), random_codes(machine, rows)
+    if machine.on_gpu:
+        yield from gpu_sweep(machine, queries, codes)
+    run = measure if machine.on_gpu else with_faiss
+    for some in (queries[:1], queries):
+        if not machine.on_gpu:
+            yield run(machine, some, codes)
+        for k in (100, 2048):
+            yield run(machine, some, codes, k)
+        yield run(machine, some[:, :48].contiguous(), random_codes(machine, rows, 48))
+    yield from ordered(machine, queries, codes)
+    for other_rows in (rows // 10, rows * 10):
+        codes = random_codes(machine, other_rows)
+        for some in (queries[:1], queries):
+            yield measure(machine, some, codes)
+    yield rescoring(machine, count, rows // 10)

@@ -1,0 +1,154 @@
+#include "rabbet/search.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "harness.h"
+#include "ops/search/plan.h"
+
+namespace rabbet::test {
+namespace {
+
+RABBET_SUITE(Search);
+
+TEST_P(Search, FindsTheNearestKeptRows) {
+  for (const auto& [q, n, bytes, k] : {detail::SearchShape{1, 1, 1, 3},
+                                       {2, 700, 97, 5},
+                                       {7, 2111, 16, 70},
+                                       {130, 300, 144, 1},
+                                       {9, 64, 530, 80}}) {
+    const auto queries = random_integers<uint8_t>(q * bytes, 0, 255, 1);
+    const auto codes = random_integers<uint8_t>(n * bytes, 0, 255);
+    const auto mask = random_integers<uint8_t>(n, 0, 1);
+    bits::SearchArgs args{put(queries, {q, bytes}),
+                          put(codes, {n, bytes}),
+                          k,
+                          poisoned<int32_t>({q, k}),
+                          poisoned<int64_t>({q, k}),
+                          TensorView(put(mask).data, DType::kBool, {n}, device)};
+    run(bits::search_workspace, bits::search, args);
+
+    std::vector<int32_t> distances;
+    std::vector<int64_t> ids;
+    for (int64_t i = 0; i < q; ++i) {
+      std::vector<std::pair<int32_t, int64_t>> all(k, {INT32_MAX, -1});
+      for (int64_t j = 0; j < n; ++j) {
+        if (mask[j] == 0) continue;
+        all.emplace_back(0, j);
+        for (int64_t b = 0; b < bytes; ++b) {
+          all.back().first += __builtin_popcount(queries[i * bytes + b] ^ codes[j * bytes + b]);
+        }
+      }
+      std::sort(all.begin(), all.end());
+      for (int rank = 0; rank < k; ++rank) {
+        distances.push_back(all[rank].first);
+        ids.push_back(all[rank].second);
+      }
+    }
+    EXPECT_EQ(get<int32_t>(args.distances), distances);
+    EXPECT_EQ(get<int64_t>(args.ids), ids);
+  }
+}
+
+TEST_P(Search, EqualCodesGiveTheFirstIds) {
+  const bits::SearchArgs args{put(std::vector<int8_t>(16, 1)),
+                              put(std::vector<int8_t>(size_t{16} * 30000, 2), {30000, 16}), 90,
+                              poisoned<int32_t>({90}), poisoned<int64_t>({90})};
+  run(bits::search_workspace, bits::search, args);
+  EXPECT_EQ(get<int32_t>(args.distances), std::vector<int32_t>(90, 32));
+  const auto ids = get<int64_t>(args.ids);
+  for (int i = 0; i < 90; ++i) EXPECT_EQ(ids[i], i);
+}
+
+TEST_P(Search, RescoreRanksAndSkips) {
+  const bits::RescoreArgs args{put(std::vector<float>{1, -2}),
+                               put(std::vector<int8_t>{1, 0, 5, 1, 9, 9, 3, 0}, {4, 2}),
+                               put(std::vector<int64_t>{3, -1, 0, 4, 1}),
+                               4,
+                               poisoned<float>({4}),
+                               poisoned<int64_t>({4})};
+  run(bits::rescore_workspace, bits::rescore, args);
+  EXPECT_EQ(get<float>(args.scores), (std::vector<float>{3, 3, 1, -INFINITY}));
+  EXPECT_EQ(get<int64_t>(args.ids), (std::vector<int64_t>{1, 3, 0, -1}));
+}
+
+TEST_P(Search, RefusesBeforeWriting) {
+  bits::SearchArgs args{put(std::vector<uint8_t>(4)), put(std::vector<uint8_t>(8), {2, 4}), 2,
+                        poisoned<int32_t>({2}), poisoned<int64_t>({2})};
+  EXPECT_THROW(bits::search(args, context(0)), ValueError);
+  args.k = 3;
+  EXPECT_THROW(bits::search(args, context(1 << 16)), ValueError);
+  EXPECT_EQ(get<int64_t>(args.ids), (std::vector<int64_t>{-99, -99}));
+}
+
+}  // namespace
+}  // namespace rabbet::test
+
+namespace rabbet::detail {
+namespace {
+
+SearchShape random_shape(std::mt19937& engine) {
+  const auto up_to = [&](double most) {
+    return std::llround(std::pow(most, std::uniform_real_distribution()(engine)));
+  };
+  return {up_to(1e6), up_to(5e11) - 1, up_to(1 << 21) - 1, static_cast<int>(up_to(2048))};
+}
+
+TEST(SearchPlan, TheOrderVisitsEachTileOnce) {
+  for (int64_t tiles = 1; tiles < 150; ++tiles) {
+    const TileOrder order = spread_order(tiles);
+    std::set<int64_t> seen;
+    for (int64_t i = 0, tile = 0; i < tiles; ++i, tile = order.after(tile)) {
+      ASSERT_EQ(order.at(i), tile);
+      seen.insert(tile);
+    }
+    ASSERT_EQ(std::ssize(seen), tiles);
+    ASSERT_EQ(*seen.rbegin(), tiles - 1);
+  }
+}
+
+void expect_within_limits(const SearchShape& shape, const GpuSearchPlan& plan) {
+  const int tile_rows = plan.hopper ? ScanLayout::kTileRows : GpuSearchPlan::kPortableTileRows;
+  EXPECT_EQ(plan.order.count, ceil_div(shape.codes, tile_rows));
+  EXPECT_LE(plan.seed_tiles, plan.order.count);
+  EXPECT_LE(plan.rounds, GpuSearchPlan::kMostRounds);
+  EXPECT_TRUE(std::is_sorted(plan.round_ends, plan.round_ends + plan.rounds));
+  EXPECT_EQ(plan.round_ends[plan.rounds - 1], plan.order.count);
+  EXPECT_LE(plan.workers, GpuSearchPlan::kMostWorkers);
+  EXPECT_LE(plan.batch_queries * plan.workers * plan.capacity * sizeof(Key), size_t{512} << 20);
+  // A list either has room again once it is cut down, or can never fill.
+  const int room = plan.capacity - GpuSearchPlan::kListLanes;
+  EXPECT_TRUE(room >= shape.k + (plan.capacity - shape.k) / 4 ||
+              room >= ceil_div(plan.order.count, plan.workers) * tile_rows);
+  if (!plan.hopper) return;
+  EXPECT_LE(plan.layout.shared_bytes, ScanLayout::kMaxSharedBytes);
+  EXPECT_EQ(plan.layout.queries_offset % 1024 + plan.layout.states_offset % 16, 0);
+  // Otherwise the ring would wait for a stage that is never freed.
+  const bool holds_tile = plan.group_queries > 2 * ScanLayout::kStepQueries;
+  EXPECT_GE(plan.layout.stages, holds_tile ? ceil_div(shape.bytes, ScanLayout::kBlockBytes) : 2);
+}
+
+TEST(SearchPlan, GpuPlansKeepTheirLimits) {
+  std::mt19937 engine(0);  // NOLINT(bugprone-random-generator-seed)
+  for (int i = 0; i < 5000 && !HasFailure(); ++i) {
+    const SearchShape shape = random_shape(engine);
+    const DeviceCaps caps{.cuda = true, .hopper = i % 4 != 0, .sm_count = i % 3 == 0 ? 7 : 132};
+    expect_within_limits(shape, plan_gpu_search(shape, caps));
+  }
+}
+
+TEST(SearchPlan, CpuPlansKeepTheirLimits) {
+  std::mt19937 engine(0);  // NOLINT(bugprone-random-generator-seed)
+  for (int i = 0; i < 5000; ++i) {
+    const SearchShape shape = random_shape(engine);
+    const CpuSearchPlan plan = plan_cpu_search(shape, 1 + i % 70);
+    ASSERT_LE(plan.group_queries, CpuSearchPlan::kMostGroupQueries);
+    ASSERT_GE(plan.workers * plan.slice_rows, shape.codes);
+    ASSERT_GT(plan.capacity, std::min<int64_t>(shape.k, plan.slice_rows));
+    ASSERT_LE(plan.workers * ceil_div(plan.batch_queries, plan.group_queries), 1 + i % 70);
+  }
+}
+
+}  // namespace
+}  // namespace rabbet::detail
