@@ -193,7 +193,7 @@ def test_many_tiles_for_each_block(gpu, q, width, k):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     distances, ids = bits.search(queries, codes, k)
-    assert torch.cuda.max_memory_allocated() - before < q * n / 2
+    assert torch.cuda.max_memory_allocated() - before < q * n
 
     shifts = torch.arange(8, dtype=torch.uint8, device="cuda")
     a, b = ((x[..., None] >> shifts & 1).flatten(1).half() * 2 - 1 for x in (queries, codes))

@@ -35,14 +35,16 @@ struct alignas(16) QueryState {
 };
 
 /// Calls function(first row, first row of the next tile) for each tile of a worker.
-template <class Function>
+template <class Index, class Function>
 __device__ __forceinline__ void for_each_tile(const SearchRound& round, int worker, int tile_rows,
                                               const Function& function) {
-  const TileOrder own{round.order.count, round.worker_step};
-  int64_t tile = TileOrder{own.count, round.order.at(worker)}.after(round.first_tile);
+  const auto count = static_cast<Index>(round.order.count);
+  const auto step = static_cast<Index>(round.worker_step);
+  auto tile =
+      static_cast<Index>(wrapped_sum(round.first_tile, round.order.at(worker), round.order.count));
 #pragma unroll 1
-  for (int64_t left = round.tiles - worker; left > 0; left -= round.workers) {
-    const int64_t next = own.after(tile);
+  for (auto left = static_cast<Index>(round.tiles - worker); left > 0; left -= round.workers) {
+    const Index next = wrapped_sum(tile, step, count);
     function(tile * tile_rows, next * tile_rows);
     tile = next;
   }
@@ -74,9 +76,10 @@ class Filter {
       int32_t least = INT32_MAX;
 #pragma unroll
       for (int chain = 0; chain < kChains; ++chain) {
-        int32_t best = INT32_MAX;
+        int32_t best = min(static_cast<int32_t>(scores[index(which, chain, 0)]),
+                           static_cast<int32_t>(scores[index(which, chain, 1)]));
 #pragma unroll
-        for (int place = 0; place < kChainRows; place += 2) {
+        for (int place = 2; place < kChainRows; place += 2) {
           best = __vimin3_s32(best, scores[index(which, chain, place)],
                               scores[index(which, chain, place + 1)]);
         }
@@ -91,20 +94,32 @@ class Filter {
   /// After finds_any: lists those codes. `lists` is the worker's for the warp's first query.
   __device__ __forceinline__ void collect(const Scores& scores, const SearchProblem& problem,
                                           Key* lists, bool seeds) {
-    do {
+    for (;;) {
+      unsigned own = 0;
+#pragma unroll
+      for (int i = 0; i < 2 * kChains; ++i) {
+        own |= best_[i / kChains][i % kChains] < limits_[i / kChains] ? 1U << i : 0;
+      }
+      const unsigned chains = __reduce_or_sync(kAllLanes, own);
+      bool filled = false;
 #pragma unroll
       for (int which = 0; which < 2; ++which) {
+        if ((chains >> which * kChains & ((1 << kChains) - 1)) == 0) continue;
         QueryState state = states_[query_of(which)];
         Key* list = lists + query_of(which) * list_pitch(problem);
 #pragma unroll
         for (int chain = 0; chain < kChains; ++chain) {
+          if ((chains >> (which * kChains + chain) & 1) == 0) continue;
           drain(scores, which, chain, state, list, problem.capacity, seeds);
         }
         __syncwarp();
         if (lane() % 4 == 0) states_[query_of(which)].count = state.count;
+        filled |= is_full(state.count, problem.capacity);
       }
       __syncwarp();
-    } while (make_room(problem, lists));
+      if (!__any_sync(kAllLanes, filled)) return;
+      make_room(problem, lists);
+    }
   }
 
  private:
@@ -125,7 +140,7 @@ class Filter {
                                         QueryState& state, Key* list, int capacity, bool seeds) {
     int32_t& best = best_[which][chain];
 #pragma unroll 1
-    while (__any_sync(kAllLanes, best < limits_[which] && !is_full(state.count, capacity))) {
+    do {
       const int place = best & (kChainRows - 1);
       const int code = 8 * (place / 2 * kChains + chain) + lane() % 4 * 2 + place % 2;
       const Key key = make_key(state.offset + (best >> 4), first_row_ + code);
@@ -144,11 +159,11 @@ class Filter {
       }
       if (takes) best = static_cast<int32_t>(min(gaps[0], gaps[1]) - passed);
       if (!wanted || (takes && seeds)) best = kExcluded;
-    }
+    } while (__any_sync(kAllLanes, best < limits_[which] && !is_full(state.count, capacity)));
   }
 
-  /// Cuts the full lists down, and returns whether there were any.
-  __device__ __forceinline__ bool make_room(const SearchProblem& problem, Key* lists) const {
+  /// Cuts the full lists down.
+  __device__ __forceinline__ void make_room(const SearchProblem& problem, Key* lists) const {
     const unsigned full =
         __ballot_sync(kAllLanes, lane() < GpuSearchPlan::kWarpQueries &&
                                      is_full(states_[lane()].count, problem.capacity));
@@ -161,7 +176,6 @@ class Filter {
       if (lane() == 0) states_[query] = state;
     }
     __syncwarp();
-    return full != 0;
   }
 
   QueryState* states_;

@@ -42,6 +42,11 @@ struct Neighbors {
   }
 };
 
+template <class Index>
+RABBET_HOST_DEVICE Index wrapped_sum(Index a, Index b, Index modulus) {
+  return a + b < modulus ? a + b : a + b - modulus;
+}
+
 /// A cycle through all tiles in steps of about 0.618 of their number. Any stretch of it is spread
 /// evenly over the rows, so the bound that it gives is tight however they are sorted.
 struct TileOrder {
@@ -49,7 +54,7 @@ struct TileOrder {
   int64_t step;
 
   [[nodiscard]] RABBET_HOST_DEVICE int64_t after(int64_t tile) const {
-    return tile + step < count ? tile + step : tile + step - count;
+    return wrapped_sum(tile, step, count);
   }
 
   /// The tile at a place in the cycle. By doubling, as the product may not fit in 64 bits.

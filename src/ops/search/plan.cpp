@@ -91,7 +91,7 @@ void schedule_rounds(const SearchShape& shape, int tile_rows, int sm_count, GpuS
   const int64_t tiles = plan.order.count;
   const int64_t least_rows = int64_t{2} * GpuSearchPlan::kChainRows * shape.k;
   if (shape.codes > least_rows) {
-    const int64_t wanted = larger<int64_t>(32768 / tile_rows, plan.workers);
+    const auto wanted = larger<int64_t>(16384 / tile_rows, plan.workers);
     plan.seed_tiles = larger(smaller(wanted, tiles / 8), ceil_div(least_rows, tile_rows));
     const double ratio = static_cast<double>(tiles) / static_cast<double>(plan.seed_tiles);
     // On sorted rows a seed of many tiles' keys lets kChainRows times too many through, so its own

@@ -39,7 +39,7 @@ float dot(const RescoreProblem& problem, int64_t query, int64_t id) {
   Floats sums[kChains] = {};
   float rest = 0;
   for (int64_t first = 0; first < queries.length; first += kBlock) {
-    const int count = static_cast<int>(smaller<int64_t>(queries.length - first, kBlock));
+    const auto count = static_cast<int>(smaller<int64_t>(queries.length - first, kBlock));
     float buffers[2][kBlock];
     const float* a = as_floats(queries.row(query) + first * size_of(queries.dtype), queries.dtype,
                                count, buffers[0]);

@@ -28,11 +28,17 @@ __device__ __forceinline__ uint4 load_piece(const char* row, int byte, int lengt
   return piece;
 }
 
-__device__ __forceinline__ void add_distances(uint32_t* sums, uint4 a, uint32_t b0, uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32.xor.popc"
+__device__ __forceinline__ void count_common(uint32_t* sums, uint4 a, uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32.and.popc"
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+/// The instruction has an XOR form, but from sm_90 on each use of it is a function call.
+__device__ __forceinline__ void add_distances(uint32_t* sums, uint4 a, uint32_t b0, uint32_t b1) {
+  count_common(sums, {~a.x, ~a.y, ~a.z, ~a.w}, b0, b1);
+  count_common(sums, a, ~b0, ~b1);
 }
 
 /// The rows that a lane reads: every eighth from `first`, with the last in place of those past it.
@@ -84,7 +90,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
 
   const int length = problem.codes.length;
   const LaneRows queries(problem.queries, first_query);
-  for_each_tile(round, worker, kTileRows, [&](int64_t first_row, int64_t) {
+  for_each_tile<int64_t>(round, worker, kTileRows, [&](int64_t first_row, int64_t) {
     const bool keeps[] = {problem.keeps(first_row + lane), problem.keeps(first_row + 32 + lane)};
     const LaneRows codes(problem.codes, first_row);
     WarpFilter::Scores scores = {};

@@ -7,7 +7,7 @@
 // once.
 //              With a tile's last stage they leave its terms, and they arrive on counted[s].
 // Warps 4-11   One or two warpgroups. For each 64 of their queries they run wgmma over the tile and
-//              filter the result; one has the tensor cores while the other filters.
+//              filter the result. One has the tensor cores while the other filters.
 //
 // distance = popcount(query) + popcount(code) - 2 popcount(query & code). The first is the query's
 // offset, and the second is in the code's term, with its place in a chain and whether it is masked.
@@ -28,6 +28,7 @@ using gpu::QueryState;
 constexpr int kTileRows = ScanLayout::kTileRows;
 constexpr int kStepQueries = ScanLayout::kStepQueries;
 constexpr int kBlockBytes = ScanLayout::kBlockBytes;
+constexpr int kDepthBytes = 32;  ///< What one instruction takes of a row.
 constexpr int kGroupThreads = 4 * kWarpSize;
 constexpr int kCountingThreads = 3 * kWarpSize;
 
@@ -47,7 +48,10 @@ struct Scan {
   int group_queries;
   int groups;
   int warpgroups;
-  int row_bytes;
+  /// Of a warpgroup, for each tile. Dividing for it on the GPU would move the whole loop out of
+  /// the uniform registers.
+  int steps;
+  int span_bytes;  ///< A row, in whole stages.
 };
 
 /// A place in the ring of stages.
@@ -56,6 +60,9 @@ struct Slot {
   uint32_t parity = 0;
 };
 
+/// kDepth is the instructions that a row takes if it fits in a stage, and otherwise 0. With so few
+/// to a step, the loops of the general case would cost as much as the filter.
+template <int kDepth>
 class ScanBlock {
  public:
   // Neighbouring blocks take the same tiles for different queries, so all but one find them in L2.
@@ -81,17 +88,16 @@ class ScanBlock {
   }
 
   __device__ void load() const {
-    const int query_bytes = round_up(scan_.row_bytes, kBlockBytes) * scan_.group_queries;
-    expect(queries_full(), query_bytes);
-    for (int byte = 0; byte < scan_.row_bytes; byte += kBlockBytes) {
+    expect(queries_full(), span() * scan_.group_queries);
+    for (int byte = 0; byte < span(); byte += kBlockBytes) {
       for (int query = 0; query < scan_.group_queries; query += kStepQueries) {
         load_box(queries_at(byte, query), scan_.queries, byte, first_query_ + query, queries_full(),
                  1);
       }
     }
     Slot slot;
-    gpu::for_each_tile(scan_.round, worker_, kTileRows, [&](int first_row, int) {
-      for (int byte = 0; byte < scan_.row_bytes; byte += kBlockBytes, advance(slot)) {
+    gpu::for_each_tile<int>(scan_.round, worker_, kTileRows, [&](int first_row, int) {
+      for (int byte = 0; byte < span(); byte += kBlockBytes, advance(slot)) {
         wait(empty(slot.stage), slot.parity ^ 1);
         expect(full(slot.stage), ScanLayout::kStageBytes);
         load_box(codes_in(slot.stage), scan_.codes, byte, first_row, full(slot.stage), 1);
@@ -104,7 +110,7 @@ class ScanBlock {
     const int thread = threadIdx.x - kWarpSize;
     const SearchProblem& problem = scan_.problem;
     // The mask is read a tile ahead, or its latency would hold up the ring.
-    uint8_t ahead[kRowsEach];
+    uint32_t ahead[kRowsEach];
     const auto read_mask = [&](int first_row) {
 #pragma unroll
       for (int i = 0; i < kRowsEach; ++i) {
@@ -115,7 +121,7 @@ class ScanBlock {
     };
     bool started = false;
     Slot slot;
-    gpu::for_each_tile(scan_.round, worker_, kTileRows, [&](int first_row, int next_row) {
+    gpu::for_each_tile<int>(scan_.round, worker_, kTileRows, [&](int first_row, int next_row) {
       if (!started) read_mask(first_row);
       started = true;
       int counts[kRowsEach];
@@ -124,13 +130,13 @@ class ScanBlock {
         counts[i] = ahead[i] != 0 ? 0 : gpu::kExcluded / kChainRows;
       read_mask(next_row);
 #pragma unroll 1
-      for (int byte = 0; byte < scan_.row_bytes; byte += kBlockBytes, advance(slot)) {
+      for (int byte = 0; byte < span(); byte += kBlockBytes, advance(slot)) {
         wait(full(slot.stage), slot.parity);
 #pragma unroll
         for (int i = 0; i < kRowsEach; ++i) {
           const int row = thread + i * kCountingThreads;
           if (row >= kTileRows) continue;
-          counts[i] += count_row(codes_in(slot.stage), row, scan_.row_bytes - byte);
+          counts[i] += count_row(codes_in(slot.stage), row);
           terms_in(slot.stage, row / 2 % 4)[row / 8 * 2 + row % 2] =
               counts[i] * kChainRows + Filter::place_of(row);
         }
@@ -141,21 +147,24 @@ class ScanBlock {
 
   /// `warp` counts from the first that multiplies.
   __device__ void multiply_and_filter(int warp) const {
-    const int warpgroup = warp / 4;
     start_queries(warp);
-    if (warpgroup == 1) pass_turn(warpgroup);
+    const uint64_t first_a =
+        describe_operand(shared_address(queries_at(0, warp / 4 * kStepQueries)));
     Slot start;
-    gpu::for_each_tile(scan_.round, worker_, kTileRows, [&](int first_row, int) {
+    gpu::for_each_tile<int>(scan_.round, worker_, kTileRows, [&](int first_row, int) {
+      if constexpr (kDepth > 0) wait(counted(start.stage), start.parity);
       Slot slot;
       int last_stage = 0;
       Terms terms;
+      uint64_t a = first_a;
+      int query = warp * GpuSearchPlan::kWarpQueries;
 #pragma unroll 1
-      for (int step = warpgroup * kStepQueries; step < scan_.group_queries; step += step_stride()) {
-        const int query = step + warp % 4 * GpuSearchPlan::kWarpQueries;
+      for (int left = scan_.steps; left > 0; --left) {
         Filter::Scores scores;
         slot = start;
-        last_stage = start_product(scores, step, warpgroup, slot);
-        if (step < step_stride()) load_terms(terms, last_stage);
+        last_stage = start_product(scores, a, slot, left == 1);
+        // Whatever can be is done before the wait, while the tensor cores work.
+        if (left == scan_.steps) load_terms(terms, last_stage);
         Filter filter(states() + query, first_row);
         wgmma_wait<0>();
         pin(scores);
@@ -163,17 +172,18 @@ class ScanBlock {
         for (int i = 0; i < kTileRows / 2; ++i) {
           scores[i] = terms[i / 4 * 2 + i % 2] - 2 * kChainRows * scores[i];
         }
-        if (filter.finds_any(scores)) {
+        if (filter.finds_any(scores)) [[unlikely]] {
           filter.collect(scores, scan_.problem, scan_.problem.list(first_query_ + query, worker_),
                          scan_.round.seeds);
           // Loading them again leaves their registers to the call above.
           load_terms(terms, last_stage);
         }
+        query += step_stride();
+        a += descriptor_step(step_stride() * kBlockBytes);
       }
       ptx::mbarrier_arrive(empty(last_stage));
       start = slot;
     });
-    if (warpgroup == 0) await_turn(warpgroup);
     for_own_queries(warp, [&](int query) {
       if (first_query_ + query < scan_.problem.queries.count) {
         scan_.problem.size(first_query_ + query, worker_) = states()[query].count;
@@ -182,6 +192,7 @@ class ScanBlock {
   }
 
  private:
+  static constexpr int kStageDepth = kDepth > 0 ? kDepth : kBlockBytes / kDepthBytes;
   using Terms = uint32_t[kTileRows / 4];
 
   /// Shares a warp's queries among its lanes.
@@ -199,8 +210,8 @@ class ScanBlock {
     for_own_queries(warp, [&](int query) {
       int count = 0;
 #pragma unroll 1
-      for (int byte = 0; byte < scan_.row_bytes; byte += kBlockBytes) {
-        count += count_row(queries_at(byte, 0), query, scan_.row_bytes - byte);
+      for (int byte = 0; byte < span(); byte += kBlockBytes) {
+        count += count_row(queries_at(byte, 0), query);
       }
       states()[query] =
           QueryState::starting(scan_.problem, scan_.round, first_query_ + query, count);
@@ -208,46 +219,30 @@ class ScanBlock {
   }
 
   /// Starts 64 queries times a tile, moves `slot` past it, and returns its last stage. The
-  /// warpgroup's last step frees the others, so a tile need not fit in the ring if it has only one.
-  __device__ __forceinline__ int start_product(Filter::Scores& sums, int step, int warpgroup,
-                                               Slot& slot) const {
-    const bool frees = step + step_stride() >= scan_.group_queries;
+  /// warpgroup's last step `frees` the others, so a tile need not fit in the ring if it has only
+  /// one.
+  __device__ __forceinline__ int start_product(Filter::Scores& sums, uint64_t a, Slot& slot,
+                                               bool frees) const {
     int previous = 0;
-    await_turn(warpgroup);
 #pragma unroll 1
-    for (int byte = 0; byte < scan_.row_bytes; byte += kBlockBytes, advance(slot)) {
-      const uint64_t a = describe_operand(shared_address(queries_at(byte, step)));
-      const uint64_t b = describe_operand(shared_address(codes_in(slot.stage)));
-      if (step < step_stride()) {
-        wait(full(slot.stage), slot.parity);
-        wait(counted(slot.stage), slot.parity);
+    for (int byte = 0; byte < span(); byte += kBlockBytes, advance(slot)) {
+      const uint64_t b = describe_operand(shared_address(shared_)) +
+                         descriptor_step(slot.stage * ScanLayout::kStageBytes);
+      if constexpr (kDepth == 0) wait(counted(slot.stage), slot.parity);
+      wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < kStageDepth; ++i) {
+        wgmma<AndPopcount>(sums, a + 2 * i, b + 2 * i, byte > 0 || i > 0);
       }
-      const int left = scan_.row_bytes - byte;
-      if (left > 64) {
-        multiply<4>(sums, a, b, byte > 0);
-      } else {
-        multiply<2>(sums, a, b, byte > 0);
-      }
-      if (byte == 0) {
-        pass_turn(warpgroup);
-      } else {
+      wgmma_commit();
+      if (byte > 0) {
         wgmma_wait<1>();
         if (frees) ptx::mbarrier_arrive(empty(previous));
       }
       previous = slot.stage;
+      a += descriptor_step(scan_.group_queries * kBlockBytes);
     }
     return previous;
-  }
-
-  template <int kCount>
-  __device__ __forceinline__ static void multiply(Filter::Scores& sums, uint64_t a, uint64_t b,
-                                                  bool accumulates) {
-    wgmma_fence();
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      wgmma<AndPopcount>(sums, a + 2 * i, b + 2 * i, accumulates || i > 0);
-    }
-    wgmma_commit();
   }
 
   __device__ __forceinline__ void load_terms(Terms& terms, int stage) const {
@@ -260,32 +255,21 @@ class ScanBlock {
     }
   }
 
-  /// The set bits in a swizzled row, of which `bytes` or more matter.
-  __device__ __forceinline__ static int count_row(const char* rows, int row, int bytes) {
+  /// The set bits in a swizzled row.
+  __device__ __forceinline__ static int count_row(const char* rows, int row) {
     int count = 0;
 #pragma unroll
-    for (int half = 0; half < kBlockBytes; half += kBlockBytes / 2) {
-      if (half >= bytes) break;
-#pragma unroll
-      for (int byte = half; byte < half + kBlockBytes / 2; byte += 16) {
-        const uint4 words = *reinterpret_cast<const uint4*>(rows + swizzled(row, byte));
-        // A carry-save adder saves one of four counts, which are the slowest instruction here.
-        const uint32_t twos = (words.x & words.y) | (words.z & (words.x | words.y));
-        count += __popc(words.x ^ words.y ^ words.z) + 2 * __popc(twos) + __popc(words.w);
-      }
+    for (int byte = 0; byte < kStageDepth * kDepthBytes; byte += 16) {
+      const uint4 words = *reinterpret_cast<const uint4*>(rows + swizzled(row, byte));
+      // A carry-save adder saves one of four counts, which are the slowest instruction here.
+      const uint32_t twos = (words.x & words.y) | (words.z & (words.x | words.y));
+      count += __popc(words.x ^ words.y ^ words.z) + 2 * __popc(twos) + __popc(words.w);
     }
     return count;
   }
 
-  // Left to themselves the warpgroups may fall into step, and leave the tensor cores idle together.
-  __device__ __forceinline__ void await_turn(int warpgroup) const {
-    if (scan_.warpgroups == 1) return;
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(2 * kGroupThreads) : "memory");
-  }
-  __device__ __forceinline__ void pass_turn(int warpgroup) const {
-    if (scan_.warpgroups == 1) return;
-    asm volatile("bar.arrive %0, %1;" ::"r"(2 - warpgroup), "n"(2 * kGroupThreads) : "memory");
-  }
+  /// What moves an operand's description on by so many bytes.
+  __device__ static uint32_t descriptor_step(uint32_t bytes) { return bytes / 16; }
 
   __device__ static void expect(uint64_t* barrier, int bytes) {
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, barrier,
@@ -296,6 +280,7 @@ class ScanBlock {
     slot = {wraps ? 0 : slot.stage + 1, slot.parity ^ wraps};
   }
   __device__ static int lane() { return threadIdx.x % kWarpSize; }
+  __device__ int span() const { return kDepth > 0 ? kBlockBytes : scan_.span_bytes; }
   __device__ int step_stride() const { return scan_.warpgroups * kStepQueries; }
   __device__ char* codes_in(int stage) const { return shared_ + stage * ScanLayout::kStageBytes; }
   __device__ char* queries_at(int byte, int query) const {
@@ -322,11 +307,12 @@ class ScanBlock {
   int first_query_;
 };
 
+template <int kDepth>
 __global__ void __launch_bounds__(3 * kGroupThreads, 1)
     scan_kernel(const __grid_constant__ Scan scan) {
   // The swizzle repeats every 1024 bytes.
   extern __shared__ __align__(1024) char shared[];
-  const ScanBlock block(shared, scan);
+  const ScanBlock<kDepth> block(shared, scan);
   block.set_up();
   gpu::follow_previous_kernel();
 
@@ -348,6 +334,7 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
 
 void scan(const SearchProblem& problem, const SearchRound& round, const GpuSearchPlan& plan,
           const Queue& queue) {
+  const int warpgroups = plan.group_queries > kStepQueries ? 2 : 1;
   const Scan scan{.queries = describe_matrix(problem.queries, kStepQueries),
                   .codes = describe_matrix(problem.codes, kTileRows),
                   .problem = problem,
@@ -355,17 +342,23 @@ void scan(const SearchProblem& problem, const SearchRound& round, const GpuSearc
                   .layout = plan.layout,
                   .group_queries = plan.group_queries,
                   .groups = static_cast<int>(ceil_div(problem.queries.count, plan.group_queries)),
-                  .warpgroups = plan.group_queries > kStepQueries ? 2 : 1,
-                  .row_bytes = static_cast<int>(problem.codes.length)};
+                  .warpgroups = warpgroups,
+                  .steps = plan.group_queries / (warpgroups * kStepQueries),
+                  .span_bytes = static_cast<int>(round_up(problem.codes.length, kBlockBytes))};
+  const int64_t depth = ceil_div(problem.codes.length, kDepthBytes);
+  const auto kernel = depth <= 2   ? scan_kernel<2>
+                      : depth == 3 ? scan_kernel<3>
+                      : depth == 4 ? scan_kernel<4>
+                                   : scan_kernel<0>;
   if (round.first) {
-    gpu::check_cuda(cudaFuncSetAttribute(scan_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+    gpu::check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                          ScanLayout::kMaxSharedBytes),
                     "reserve shared memory");
   }
   const gpu::Grid grid{.blocks = int64_t{scan.groups} * round.workers,
                        .threads = (1 + scan.warpgroups) * kGroupThreads,
                        .shared_bytes = plan.layout.shared_bytes};
-  gpu::launch(scan_kernel, gpu::starting_early(grid, queue), queue.stream, scan);
+  gpu::launch(kernel, gpu::starting_early(grid, queue), queue.stream, scan);
 }
 
 }  // namespace rabbet::detail::sm90

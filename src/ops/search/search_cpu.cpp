@@ -61,7 +61,7 @@ class Task {
     if (streams_) return stream(first_row, next_row, start);
     int64_t byte = 0;
     do {
-      const int bytes = static_cast<int>(smaller<int64_t>(codes_.length - byte, kPanelBytes));
+      const auto bytes = static_cast<int>(smaller<int64_t>(codes_.length - byte, kPanelBytes));
       const bool ends = byte + bytes == codes_.length;
       fill(first_row, byte, bytes,
            ends ? (next_row - first_row) * codes_.pitch_bytes - byte : kPanelBytes);

@@ -20,8 +20,7 @@ __device__ __forceinline__ Key smallest_in_warp(Key key) {
 }
 
 struct WarpTeam {
-  static constexpr int kSize = kWarpSize;
-
+  __device__ static int size() { return kWarpSize; }
   __device__ static int member() { return threadIdx.x % kWarpSize; }
 
   __device__ static Census total(const Census& own) {
@@ -54,7 +53,7 @@ __device__ __forceinline__ void keep_smallest(const Team& team, Key* keys, int l
     const Key pivot = low + (high - low) / 2;
     Census census;
 #pragma unroll 2
-    for (int i = team.member(); i < count; i += Team::kSize) {
+    for (int i = team.member(); i < count; i += team.size()) {
       const Key key = keys[i];
       if (key <= pivot) {
         census.last_below = larger(census.last_below, key);
@@ -76,7 +75,7 @@ __device__ __forceinline__ void keep_smallest(const Team& team, Key* keys, int l
 
   int kept = 0;
 #pragma unroll 1
-  for (int first = 0; first < count; first += Team::kSize) {
+  for (int first = 0; first < count; first += team.size()) {
     const Key key = first + team.member() < count ? keys[first + team.member()] : bound;
     kept = team.append(keys, kept, key < bound, key);
   }
