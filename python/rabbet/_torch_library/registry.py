@@ -15,6 +15,7 @@ def define(
     kernel: Callable[..., Any],
     fake: Callable[..., Any],
     backward: Callable[..., Any] | None = None,
+    setup_context: Callable[..., None] | None = None,
 ) -> None:
     _library.define(schema, tags=torch.Tag.pt2_compliant_tag)
     name = schema[: schema.index("(")]
@@ -24,7 +25,9 @@ def define(
         # The result is made outside autograd, and so does not require grad.
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     else:
-        torch.library.register_autograd(f"rabbet::{name}", backward, lib=_library)
+        torch.library.register_autograd(
+            f"rabbet::{name}", backward, setup_context=setup_context, lib=_library
+        )
 
 
 def _refuse_gradient(_grad: Tensor, op: str) -> Tensor:

@@ -1,4 +1,5 @@
-// The Sinkhorn iteration on a tile of a matrix, for a GPU thread's scalars and for SIMD vectors.
+// The Sinkhorn iteration and its gradient on a tile of a matrix, for a GPU thread's scalars and for
+// SIMD vectors.
 #pragma once
 
 #include <cfloat>
@@ -71,6 +72,60 @@ RABBET_TILE_FUNCTION void scale_rounds(V (&p)[kRows][kCols], int rounds, LaneOf<
   }
 }
 
+/// Each row's softmax, plus floor(r, c).
+template <class V, int kRows, int kCols, class Team, class Floor>
+RABBET_TILE_FUNCTION void softmax_rows(V (&p)[kRows][kCols], const Team& team, const Floor& floor) {
+  using T = LaneOf<V>;
+  constexpr T kLowest = sizeof(T) == 4 ? -FLT_MAX : -DBL_MAX;
+  RABBET_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    V top = splat<V>(kLowest);
+    RABBET_UNROLL
+    for (int c = 0; c < kCols; ++c) top = larger(top, p[r][c]);
+    top = team.row_max(top);
+    V sum{};
+    RABBET_UNROLL
+    for (int c = 0; c < kCols; ++c) sum += p[r][c] = exp_nonpositive(p[r][c] - top);
+    // Dividing by at least kTiny keeps a row of zeros at zero. `larger` keeps a NaN.
+    const V scale = reciprocal(larger(team.row_sum(sum), splat<V>(kTiny<T>)));
+    RABBET_UNROLL
+    for (int c = 0; c < kCols; ++c) p[r][c] = multiply_add(p[r][c], scale, floor(r, c));
+  }
+}
+
+template <class V, int kRows, int kCols, class Team>
+RABBET_TILE_FUNCTION void sum_columns(const V (&p)[kRows][kCols], const Team& team,
+                                      V (&sums)[kCols]) {
+  RABBET_UNROLL
+  for (int c = 0; c < kCols; ++c) {
+    sums[c] = p[0][c];
+    RABBET_UNROLL
+    for (int r = 1; r < kRows; ++r) sums[c] += p[r][c];
+  }
+  team.column_sums(sums);
+}
+
+template <class V, int kCols, class Team>
+RABBET_TILE_FUNCTION V sum_row(const V (&row)[kCols], const Team& team) {
+  V sum = row[0];
+  RABBET_UNROLL
+  for (int c = 1; c < kCols; ++c) sum += row[c];
+  return team.row_sum(sum);
+}
+
+template <class V, int kRows, int kCols, class Team>
+RABBET_TILE_FUNCTION void normalise_columns(V (&p)[kRows][kCols], LaneOf<V> eps, const Team& team,
+                                            V (&divisors)[kCols]) {
+  sum_columns(p, team, divisors);
+  RABBET_UNROLL
+  for (int c = 0; c < kCols; ++c) {
+    divisors[c] = larger(divisors[c] + eps, splat<V>(kTiny<LaneOf<V>>));
+    const V scale = reciprocal(divisors[c]);
+    RABBET_UNROLL
+    for (int r = 0; r < kRows; ++r) p[r][c] *= scale;
+  }
+}
+
 /// Runs `iters` rounds on logits in `p`. Padding must hold -inf, and comes out as 0.
 ///
 /// `team` joins the tiles of one matrix:
@@ -81,44 +136,96 @@ RABBET_TILE_FUNCTION void scale_rounds(V (&p)[kRows][kCols], int rounds, LaneOf<
 template <class V, int kRows, int kCols, class Team>
 RABBET_TILE_FUNCTION void sinkhorn_tile(V (&p)[kRows][kCols], int iters, LaneOf<V> eps,
                                         const Team& team) {
-  using T = LaneOf<V>;
-  constexpr T kLowest = sizeof(T) == 4 ? -FLT_MAX : -DBL_MAX;
-
-  // Dividing by at least kTiny keeps a row or column of zeros at zero. `larger` keeps a NaN.
-  RABBET_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    V top = splat<V>(kLowest);
-    RABBET_UNROLL
-    for (int c = 0; c < kCols; ++c) top = larger(top, p[r][c]);
-    top = team.row_max(top);
-    V sum{};
-    RABBET_UNROLL
-    for (int c = 0; c < kCols; ++c) sum += p[r][c] = exp_nonpositive(p[r][c] - top);
-    const V scale = reciprocal(larger(team.row_sum(sum), splat<V>(kTiny<T>)));
-    RABBET_UNROLL
-    for (int c = 0; c < kCols; ++c) p[r][c] = multiply_add(p[r][c], scale, team.floor(r, c));
-  }
-
-  V column[kCols];
-  RABBET_UNROLL
-  for (int c = 0; c < kCols; ++c) {
-    column[c] = p[0][c];
-    RABBET_UNROLL
-    for (int r = 1; r < kRows; ++r) column[c] += p[r][c];
-  }
-  team.column_sums(column);
-  RABBET_UNROLL
-  for (int c = 0; c < kCols; ++c)
-    column[c] = reciprocal(larger(column[c] + eps, splat<V>(kTiny<T>)));
-
-  RABBET_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    RABBET_UNROLL
-    for (int c = 0; c < kCols; ++c) p[r][c] *= column[c];
-  }
-
+  softmax_rows(p, team, [&](int r, int c) { return team.floor(r, c); });
+  V divisors[kCols];
+  normalise_columns(p, eps, team, divisors);
   for (int left = iters - 1; left > 0; left -= kRoundsAtOnce) {
     scale_rounds(p, smaller(left, kRoundsAtOnce), eps, team);
+  }
+}
+
+/// How many rounds the backward pass can undo before it has to start again from the logits.
+template <class T>
+inline constexpr int kRoundsKept = 80 / sizeof(T);
+
+/// Replaces `grad`, the gradient of sinkhorn_tile's result, with that of its logits. Padding must
+/// hold -inf in `logits`, which is overwritten, and 0 in `grad`.
+///
+/// With h the gradient of log p, undoing the division of a row or column by d is
+///
+///   h -= p * (the sum of h along it);  p *= d
+///
+/// so the divisors are all that a round leaves behind. `history` keeps them:
+///   void keep_row(int slot, int r, V), keep_column(int slot, int c, V)
+///   V row(int slot, int r), column(int slot, int c)
+///   void sync()   between keeping and reading, in either order
+template <class V, int kRows, int kCols, class Team, class History>
+RABBET_TILE_FUNCTION void sinkhorn_backward_tile(V (&logits)[kRows][kCols], V (&grad)[kRows][kCols],
+                                                 int iters, LaneOf<V> eps, const Team& team,
+                                                 History& history) {
+  constexpr int kKept = kRoundsKept<LaneOf<V>>;
+  const V tiny = splat<V>(kTiny<LaneOf<V>>);
+  const auto for_each_entry = [](const auto& visit) {
+    RABBET_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      RABBET_UNROLL
+      for (int c = 0; c < kCols; ++c) visit(r, c);
+    }
+  };
+  auto& softmax = logits;
+  auto& h = grad;
+  softmax_rows(softmax, team, [](int, int) { return V{}; });
+
+  for (int end = iters; end > 0;) {
+    V p[kRows][kCols];
+    V columns[kCols];
+    for_each_entry([&](int r, int c) { p[r][c] = softmax[r][c] + team.floor(r, c); });
+    for (int round = 0; round < end; ++round) {
+      RABBET_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        if (round == 0) break;
+        const V divisor = larger(sum_row(p[r], team) + eps, tiny);
+        const V scale = reciprocal(divisor);
+        history.keep_row(round % kKept, r, divisor);
+        RABBET_UNROLL
+        for (int c = 0; c < kCols; ++c) p[r][c] *= scale;
+      }
+      normalise_columns(p, eps, team, columns);
+      RABBET_UNROLL
+      for (int c = 0; c < kCols; ++c) history.keep_column(round % kKept, c, columns[c]);
+    }
+    if (end == iters) for_each_entry([&](int r, int c) { h[r][c] *= p[r][c]; });
+
+    history.sync();
+    for (const int begin = larger(end - kKept, 0); end > begin; --end) {
+      const int slot = (end - 1) % kKept;
+      sum_columns(h, team, columns);
+      for_each_entry([&](int r, int c) {
+        h[r][c] = multiply_add(-p[r][c], columns[c], h[r][c]);
+        p[r][c] *= history.column(slot, c);
+      });
+      RABBET_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        if (end == 1) break;
+        const V sum = sum_row(h[r], team);
+        RABBET_UNROLL
+        for (int c = 0; c < kCols; ++c) {
+          h[r][c] = multiply_add(-p[r][c], sum, h[r][c]);
+          p[r][c] *= history.row(slot, r);
+        }
+      }
+    }
+    history.sync();
+  }
+
+  for_each_entry([&](int r, int c) {
+    h[r][c] *= softmax[r][c] * reciprocal(larger(softmax[r][c] + team.floor(r, c), tiny));
+  });
+  RABBET_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    const V sum = sum_row(h[r], team);
+    RABBET_UNROLL
+    for (int c = 0; c < kCols; ++c) h[r][c] = multiply_add(-softmax[r][c], sum, h[r][c]);
   }
 }
 

@@ -1,0 +1,87 @@
+// Checks one call's arrays and stages them, in the same step.
+#pragma once
+
+#include <cfloat>
+
+#include "core/check.h"
+#include "core/frame.h"
+#include "ops/mhc/kernels.h"
+
+namespace rabbet::detail {
+
+/// The shape with `dropped` axes taken off its end, and then `added` put on.
+inline Dims with_ending(const Dims& shape, int dropped, std::initializer_list<int64_t> added) {
+  Dims result(std::span(shape.begin(), larger(shape.size() - dropped, 0)));
+  for (const int64_t size : added) result.push_back(size);
+  return result;
+}
+
+/// All inputs come before the first output.
+class MhcArguments {
+ public:
+  MhcArguments(const char* op, const char* first_name, const TensorView& first, const Context* ctx)
+      : op(op), check(op, first_name, first), frame(op, first.device, ctx) {
+    check.input(first_name, first, kFloats);
+  }
+
+  /// Dense, and aligned to a piece if its rows are whole pieces: which kernel runs, and so how the
+  /// result is rounded, must not depend on an address.
+  void* input(const char* name, const TensorView& view, DTypeSet dtypes, const Dims& shape) {
+    check.input(name, view, dtypes, shape);
+    if (only_misaligned(view)) return frame.rows_input(view, kPieceBytes).data;
+    return const_cast<void*>(frame.dense_input(view));
+  }
+
+  /// Laid out as an input is.
+  void* output(const char* name, const TensorView& view, DTypeSet dtypes, const Dims& shape) {
+    check.output(name, view, dtypes, shape);
+    // The frame stages an output that overlaps what it has been told is read.
+    if (only_misaligned(view)) frame.reads(view);
+    return frame.dense_output(view);
+  }
+
+  AnyFloats parameter(const char* name, const TensorView& view, DType dtype, const Dims& shape) {
+    return {input(name, view, DTypeSet(DType::kFloat32) | dtype, shape), view.dtype};
+  }
+
+  AnyFloats gradient(const char* name, const TensorView& view, const TensorView& of) {
+    return {output(name, view, of.dtype, of.shape), of.dtype};
+  }
+
+  /// `count` numbers of the sum dtype.
+  void* scratch(const MhcShape& shape, int64_t count) {
+    if (shape.dtype == DType::kFloat64) return frame.take<double>(count);
+    return frame.take<float>(count);
+  }
+
+  [[nodiscard]] int rounds(int64_t iters) const {
+    check.range("iters", iters, 1, INT32_MAX);
+    return static_cast<int>(iters);
+  }
+
+  [[nodiscard]] double offset(const char* name, double value) const {
+    if (!(value >= 0 && value <= FLT_MAX)) {
+      throw ValueError(op, name, " is ", value, "; expected a finite number of 0 or more.");
+    }
+    return value;
+  }
+
+  const char* op;
+  Checker check;
+  Frame frame;
+
+ private:
+  static bool only_misaligned(const TensorView& view) {
+    return view.numel() > 0 && is_row_major(view) && !is_aligned(view.data, kPieceBytes) &&
+           last_size(view.shape) * size_of(view.dtype) % kPieceBytes == 0;
+  }
+};
+
+/// The product of all sizes but the last `dropped`.
+inline int64_t count_tokens(const Dims& shape, int dropped) {
+  int64_t tokens = 1;
+  for (int axis = 0; axis + dropped < shape.size(); ++axis) tokens *= shape[axis];
+  return tokens;
+}
+
+}  // namespace rabbet::detail

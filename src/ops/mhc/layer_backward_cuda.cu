@@ -1,0 +1,137 @@
+// The backward layer on the GPU: the order of its kernels, and those that only stream. In the two
+// that sum along the columns, a block takes one token.
+#include "ops/mhc/gates.h"
+#include "ops/mhc/pieces.cuh"
+
+namespace rabbet::detail::gpu {
+namespace {
+
+/// f is one more stream, whose row of the mixing matrix is post.
+template <class Stored, int kCount, int kStreams>
+__global__ void __launch_bounds__(kSummingThreads, kStreams == kFewStreams ? 4 : 2)
+    update_backward_kernel(const __grid_constant__ MhcPostBackwardProblem problem) {
+  using T = Compute<Stored>;
+  using Values = Run<Stored, kCount>;
+  constexpr int kEntries = (kStreams + 1) * kStreams;
+  __shared__ T matrix[kStreams + 1][kStreams];
+  const int n = problem.shape.n;
+  const int64_t width = problem.shape.width;
+  const int64_t token = blockIdx.x;
+
+  const int row = threadIdx.x / kStreams;
+  const int column = threadIdx.x % kStreams;
+  const bool of_post = row == kStreams;
+  const bool has_entry = (row < n || of_post) && column < n;
+  const int64_t entry = of_post ? token * n + column : (token * n + row) * n + column;
+  if (threadIdx.x < kEntries) {
+    matrix[row][column] =
+        has_entry ? static_cast<const T*>(of_post ? problem.post : problem.mix)[entry] : 0;
+  }
+  __syncthreads();
+
+  T sums[kEntries] = {};
+  for (int64_t c = threadIdx.x * kCount; c < width; c += blockDim.x * kCount) {
+    const int64_t first = token * n * width + c;
+    Values grads[kStreams] = {};
+    Values inputs[kStreams + 1] = {};
+    inputs[kStreams] = Values::at(static_cast<const Stored*>(problem.f) + token * width + c);
+#pragma unroll
+    for (int j = 0; j < kStreams; ++j) {
+      if (j >= n) continue;
+      grads[j] = Values::at(static_cast<const Stored*>(problem.grad_out) + first + j * width);
+      inputs[j] = Values::at(static_cast<const Stored*>(problem.x) + first + j * width);
+    }
+#pragma unroll
+    for (int j = 0; j <= kStreams; ++j) {
+      if (j < kStreams && j >= n) continue;
+      combine(matrix[j], grads)
+          .store(j == kStreams ? static_cast<Stored*>(problem.grad_f) + token * width + c
+                               : static_cast<Stored*>(problem.grad_x) + first + j * width);
+#pragma unroll
+      for (int k = 0; k < kStreams; ++k) {
+        T& sum = sums[j * kStreams + k];
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) sum = multiply_add(inputs[j][i], grads[k][i], sum);
+      }
+    }
+  }
+  const T sum = sum_over_block(sums);
+  if (has_entry) static_cast<T*>(of_post ? problem.grad_post : problem.grad_mix)[entry] = sum;
+}
+
+/// Ends with the first token, which the next pass then finds in L2.
+template <class Stored, int kCount, int kStreams>
+__global__ void __launch_bounds__(kSummingThreads, 4)
+    grad_pre_kernel(const __grid_constant__ MhcShape shape, const Stored* x, const Stored* grad_u,
+                    Compute<Stored>* grad_pre) {
+  using T = Compute<Stored>;
+  using Values = Run<Stored, kCount>;
+  const int64_t token = gridDim.x - 1 - blockIdx.x;
+  T sums[kStreams] = {};
+#pragma unroll 1
+  for (int64_t c = threadIdx.x * kCount; c < shape.width; c += blockDim.x * kCount) {
+    const Values grad = Values::at(grad_u + token * shape.width + c);
+    Values streams[kStreams] = {};
+#pragma unroll
+    for (int j = 0; j < kStreams; ++j) {
+      if (j < shape.n) streams[j] = Values::at(x + (token * shape.n + j) * shape.width + c);
+    }
+#pragma unroll
+    for (int j = 0; j < kStreams; ++j) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) sums[j] = multiply_add(streams[j][i], grad[i], sums[j]);
+    }
+  }
+  const T sum = sum_over_block(sums);
+  if (threadIdx.x < shape.n) grad_pre[token * shape.n + threadIdx.x] = sum;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kSummingThreads, 4)
+    sum_groups_kernel(const T* sums, int64_t groups, int64_t count, AnyFloats out) {
+  const int64_t index = global_thread();
+  if (index >= count) return;
+  T sum = 0;
+  for (int64_t group = 0; group < groups; ++group) sum += sums[group * count + index];
+  set_element(out, index, sum);
+}
+
+Grid block_per_token(const MhcShape& shape, int count, int sums) {
+  const int64_t threads = round_up(larger(shape.width / count, sums), kWarpSize);
+  return {shape.tokens, static_cast<int>(smaller(threads, kSummingThreads))};
+}
+
+}  // namespace
+
+void mhc_post_backward(const MhcPostBackwardProblem& problem, const Queue& queue) {
+  visit_runs(problem.shape, [&]<class Stored, int kCount, int kStreams>() {
+    launch(update_backward_kernel<Stored, kCount, kStreams>,
+           block_per_token(problem.shape, kCount, (kStreams + 1) * kStreams), queue.stream,
+           problem);
+  });
+}
+
+void mhc_pre_backward(const MhcPreBackwardProblem& problem, const Queue& queue) {
+  const MhcShape& shape = problem.gates.shape;
+  visit_runs(shape, [&]<class Stored, int kCount, int kStreams>() {
+    launch(grad_pre_kernel<Stored, kCount, kStreams>, block_per_token(shape, kCount, kStreams),
+           queue.stream, shape, static_cast<const Stored*>(problem.x),
+           static_cast<const Stored*>(problem.grad_u),
+           static_cast<Compute<Stored>*>(problem.gates.grad_pre));
+  });
+  mhc_gates_backward(problem.gates, queue);
+  if (shape.suits_tensor_cores()) {
+    project_backward_on_tensor_cores(problem, queue);
+  } else {
+    project_backward_in_general(problem, queue);
+  }
+  if (problem.plan.groups == 1) return;
+  const int64_t count = problem.gates.gating.rows * shape.length();
+  visit<float, double>(shape.sum_dtype(), [&]<class T>(T) {
+    launch(sum_groups_kernel<T>, {ceil_div(count, kSummingThreads), kSummingThreads}, queue.stream,
+           static_cast<const T*>(problem.group_sums.data), problem.plan.groups, count,
+           problem.grad_weight);
+  });
+}
+
+}  // namespace rabbet::detail::gpu

@@ -1,0 +1,116 @@
+// What the kernels that pass over the streams share: runs of a few values, and sums of them.
+#pragma once
+
+#include "core/dtypes.h"
+#include "cuda/scalar.cuh"
+#include "ops/mhc/kernels.h"
+
+namespace rabbet::detail::gpu {
+
+/// The types that an array may have when sums are formed in T.
+template <class T>
+using SummedIn = std::conditional_t<std::is_same_v<T, double>, TypeList<double, float>,
+                                    TypeList<float, BFloat16, Float16>>;
+
+template <class Stored>
+inline constexpr int kPieceValues = kPieceBytes / sizeof(Stored);
+
+/// kCount neighbouring values, moved in one access and converted in pairs.
+template <class Stored, int kCount = kPieceValues<Stored>>
+struct Run {
+  using T = Compute<Stored>;
+  static constexpr bool kPaired = sizeof(Stored) == 2 && kCount % 2 == 0;
+  using Words = std::conditional_t<kPaired, Pack<uint32_t, (kCount + 1) / 2>, Pack<Stored, kCount>>;
+  Words words;
+
+  __device__ __forceinline__ static Run at(const void* from) {
+    return {*static_cast<const Words*>(from)};
+  }
+  __device__ __forceinline__ void store(void* to) const { *static_cast<Words*>(to) = words; }
+
+  __device__ __forceinline__ T operator[](int i) const {
+    if constexpr (!kPaired) {
+      return static_cast<T>(words.values[i]);
+    } else if constexpr (std::is_same_v<Stored, BFloat16>) {
+      const uint32_t word = words.values[i / 2];
+      return __uint_as_float(i % 2 == 0 ? word << 16 : word & 0xffff0000);
+    } else {
+      Float16 half;
+      half.bits = words.values[i / 2] >> (i % 2 * 16);
+      return static_cast<float>(half);
+    }
+  }
+
+  /// value(i) for each i, rounded.
+  template <class Value>
+  __device__ __forceinline__ static Run of(const Value& value) {
+    Run run;
+#pragma unroll
+    for (int i = 0; i < kCount; i += kPaired ? 2 : 1) {
+      if constexpr (!kPaired) {
+        run.words.values[i] = static_cast<Stored>(value(i));
+      } else if constexpr (std::is_same_v<Stored, BFloat16>) {
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
+            : "=r"(run.words.values[i / 2])
+            : "f"(value(i + 1)), "f"(value(i)));
+      } else {
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;"
+            : "=r"(run.words.values[i / 2])
+            : "f"(value(i + 1)), "f"(value(i)));
+      }
+    }
+    return run;
+  }
+};
+
+/// The sum of factors[i] * runs[i], rounded once. Those past a token's streams must both be 0.
+template <class Stored, int kCount, int kTerms>
+__device__ __forceinline__ Run<Stored, kCount> combine(const Compute<Stored> (&factors)[kTerms],
+                                                       const Run<Stored, kCount> (&runs)[kTerms]) {
+  return Run<Stored, kCount>::of([&](int i) {
+    Compute<Stored> sum = 0;
+#pragma unroll
+    for (int term = 0; term < kTerms; ++term) sum = multiply_add(factors[term], runs[term][i], sum);
+    return sum;
+  });
+}
+
+/// Calls function.operator()<Stored, kCount, kStreams>() with the longest run that suits the shape
+/// and leaves registers for up to kStreams streams.
+template <class Function>
+void visit_runs(const MhcShape& shape, const Function& function) {
+  visit_float(shape.dtype, [&]<class Stored>(Stored) {
+    if constexpr (!std::is_same_v<Stored, double>) {
+      if (shape.whole_pieces() && shape.n <= kFewStreams) {
+        return function.template operator()<Stored, kPieceValues<Stored>, kFewStreams>();
+      }
+      if (shape.whole_pieces()) return function.template operator()<Stored, 4, kMaxStreams>();
+    }
+    function.template operator()<Stored, 1, kMaxStreams>();
+  });
+}
+
+inline constexpr int kSummingThreads = 128;
+
+/// Returns the block's sum of values[i] to thread i. The block has up to kSummingThreads threads,
+/// and at least kCount.
+template <class T, int kCount>
+__device__ __forceinline__ T sum_over_block(T (&values)[kCount]) {
+  __shared__ T warp_sums[kSummingThreads / kWarpSize][kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+#pragma unroll
+    for (int step = 1; step < kWarpSize; step *= 2) {
+      values[i] += __shfl_xor_sync(kAllLanes, values[i], step);
+    }
+    if (threadIdx.x % kWarpSize == 0) warp_sums[threadIdx.x / kWarpSize][i] = values[i];
+  }
+  __syncthreads();
+  T sum = 0;
+  for (int warp = 0; threadIdx.x < kCount && warp < blockDim.x / kWarpSize; ++warp) {
+    sum += warp_sums[warp][threadIdx.x];
+  }
+  return sum;
+}
+
+}  // namespace rabbet::detail::gpu
