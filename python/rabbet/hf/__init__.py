@@ -1,4 +1,4 @@
-"""Int8 (W8A8) Hugging Face models: quantise one, save it and load it."""
+"""Hugging Face models: quantise, save and load them in int8, and fuse their hyper-connections."""
 
 from rabbet import _torch_hook
 
@@ -10,7 +10,8 @@ except ImportError as _error:
     raise ImportError("rabbet.hf needs transformers: pip install 'rabbet[hf]'") from _error
 
 from rabbet.hf._load import load_w8a8  # noqa: E402
+from rabbet.hf._mhc import patch_mhc, unpatch_mhc  # noqa: E402
 from rabbet.hf._quantize import quantize_model  # noqa: E402
 from rabbet.hf._save import save_w8a8  # noqa: E402
 
-__all__ = ["load_w8a8", "quantize_model", "save_w8a8"]
+__all__ = ["load_w8a8", "patch_mhc", "quantize_model", "save_w8a8", "unpatch_mhc"]

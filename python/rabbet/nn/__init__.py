@@ -4,9 +4,11 @@ from rabbet import _torch_hook
 
 _torch_hook.require_torch("rabbet.nn")
 
+from rabbet.nn._hyper import HyperConnection, HyperHead  # noqa: E402
 from rabbet.nn._int8_linear import Int8Linear  # noqa: E402
 
-__all__ = ["Int8Linear"]
+__all__ = ["HyperConnection", "HyperHead", "Int8Linear"]
 
 # Pickles name a class by its module, and the private one is free to move.
-Int8Linear.__module__ = __name__
+for _module in (HyperConnection, HyperHead, Int8Linear):
+    _module.__module__ = __name__
