@@ -1,13 +1,16 @@
-from collections.abc import Iterator
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
 
 import torch
+from torch import Tensor
 
 from machine import Machine
-from rabbet.mhc import sinkhorn
-from timing import Result
+from rabbet import mhc
+from timing import L2_BYTES, Result, Timing, in_graph
 
 
-def eager(logits: torch.Tensor, eps: float = 1e-6) -> torch.Tensor:
+def eager_sinkhorn(logits: Tensor, eps: float = 1e-6) -> Tensor:
     p = logits.float().softmax(-1) + eps
     p = p / (p.sum(-2, keepdim=True) + eps)
     for _ in range(19):
@@ -16,21 +19,124 @@ def eager(logits: torch.Tensor, eps: float = 1e-6) -> torch.Tensor:
     return p.to(logits.dtype)
 
 
-def measure(machine: Machine, count: int, n: int) -> Result:
+def measure_sinkhorn(machine: Machine, count: int, n: int) -> Result:
     dtype = torch.bfloat16 if machine.on_gpu else torch.float32
     logits = torch.randn(count, n, n, dtype=dtype, device=machine.device)
-    torch.testing.assert_close(sinkhorn(logits), eager(logits))
+    torch.testing.assert_close(mhc.sinkhorn(logits), eager_sinkhorn(logits))
     return Result(
         f"`sinkhorn`, {count:,} of {n} x {n}, {str(dtype).removeprefix('torch.')}",
-        machine.time(lambda: sinkhorn(logits)),
-        {"eager": machine.time(lambda: eager(logits))},
+        machine.time(lambda: mhc.sinkhorn(logits)),
+        {"eager": machine.time(lambda: eager_sinkhorn(logits))},
         machine.floor(2 * logits.nbytes),
     )
 
 
+def eager_pre(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor) -> tuple[Tensor, ...]:
+    n = x.shape[-2]
+    flat = x.flatten(-2).float()
+    mixes = flat @ weight.T * (flat.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+    pre = (scale[0] * mixes[:, :n] + bias[:n]).sigmoid() + 1e-6
+    post = 2 * (scale[1] * mixes[:, n : 2 * n] + bias[n : 2 * n]).sigmoid()
+    mix = eager_sinkhorn((scale[2] * mixes[:, 2 * n :] + bias[2 * n :]).unflatten(-1, (n, n)))
+    return (pre[..., None] * x).sum(-2).to(x.dtype), post, mix
+
+
+def eager_post(f: Tensor, x: Tensor, post: Tensor, mix: Tensor) -> Tensor:
+    return post.to(x.dtype)[..., None] * f[:, None] + mix.to(x.dtype).mT @ x
+
+
+def fusable_post(f: Tensor, x: Tensor, post: Tensor, mix: Tensor) -> Tensor:
+    """Without a matrix product, so that the compiler can make one kernel of it."""
+    mixed = sum(mix[:, j, :, None] * x[:, j, None] for j in range(x.shape[-2]))
+    return (post[..., None] * f[:, None] + mixed).to(x.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    pre: Callable[..., tuple[Tensor, ...]]
+    post: Callable[..., Tensor]
+    post_pre: Callable[..., tuple[Tensor, ...]]
+
+    @staticmethod
+    def of(pre: Callable[..., tuple[Tensor, ...]], post: Callable[..., Tensor]) -> "Layer":
+        def post_pre(*arrays: Tensor) -> tuple[Tensor, ...]:
+            x = post(*arrays[:4])
+            return x, *pre(x, *arrays[4:])
+
+        return Layer(pre, post, post_pre)
+
+    def compiled(self) -> "Layer":
+        """Each step alone, since a model has a sublayer between `pre` and `post`."""
+        torch.compiler.reset()
+        steps = self.pre, self.post, self.post_pre
+        return Layer(*(torch.compile(step, dynamic=False) for step in steps))
+
+    def forward(self, x: Tensor, *parameters: Tensor) -> Tensor:
+        u, post, mix = self.pre(x, *parameters)
+        return self.post(u, x, post, mix)
+
+    def train(self, grad: Tensor, *arrays: Tensor) -> Tensor:
+        leaves = [array.detach().requires_grad_() for array in arrays]
+        return torch.autograd.grad(self.forward(*leaves), leaves, grad)[0]
+
+
+def measure_layer(
+    machine: Machine, tokens: int, width: int, *, trains: bool = True, compiles: bool = True
+) -> Iterator[Result]:
+    dtype = torch.bfloat16 if machine.on_gpu else torch.float32
+    x, grad = torch.randn(2, tokens, 4, width, dtype=dtype, device=machine.device)
+    weight, bias = (
+        torch.randn(24, 4 * width, device=x.device) / 50,
+        torch.zeros(24, device=x.device),
+    )
+    scale = torch.ones(3, device=x.device)
+    # With few tokens the weight is most of what is read, and a model would find it cold.
+    copies = 2 * L2_BYTES // weight.nbytes if machine.on_gpu and tokens <= 512 else 1
+    weights = [weight.clone() for _ in range(copies)]
+    f, post, mix = mhc.pre(x, weight, bias, scale)
+
+    ours = Layer(mhc.pre, mhc.post, mhc.post_pre)
+    peers = {"eager": Layer.of(eager_pre, eager_post)}
+    if compiles and machine.on_gpu:
+        peers["`torch.compile`"] = Layer.of(eager_pre, fusable_post).compiled()
+
+    def measure(name: str, passes: float, work: Callable[[Layer, Tensor], Tensor]) -> Result:
+        def timing(layer: Layer) -> Timing:
+            works = [functools.partial(work, layer, copy) for copy in weights]
+            return in_graph(works) if machine.on_gpu else machine.time(works[0])
+
+        expected = work(peers["eager"], weight).float()
+        assert (work(ours, weight) - expected).norm() < 0.02 * expected.norm()
+        return Result(
+            f"{name}, T = {tokens:,}, C = {width:,}, {str(dtype).removeprefix('torch.')}",
+            timing(ours),
+            {peer: timing(layer) for peer, layer in peers.items()},
+            machine.floor(passes * x.nbytes + weight.nbytes),
+        )
+
+    # The floors count each operator's arrays once, in units of x; f and u are a quarter of that.
+    yield measure("`pre` + `post`", 3.5, lambda layer, w: layer.forward(x, w, bias, scale))
+    yield measure(
+        "`post_pre`", 2.5, lambda layer, w: layer.post_pre(f, x, post, mix, w, bias, scale)[1]
+    )
+    if trains:
+        # 3.5 and 2.25 for the two backward passes, and 3 for autograd to add their gradients of x.
+        yield measure(
+            "`pre` + `post`, forward and backward",
+            12.25,
+            lambda layer, w: layer.train(grad, x, w, bias, scale),
+        )
+
+
 def results(machine: Machine) -> Iterator[Result]:
-    yield measure(machine, 12_800, 4)
+    yield measure_sinkhorn(machine, 12_800, 4)
     if machine.on_gpu:
-        yield measure(machine, 2**22, 4)
-    yield measure(machine, 12_800, 8)
-    yield measure(machine, 1024, 64)
+        yield measure_sinkhorn(machine, 2**22, 4)
+    yield measure_sinkhorn(machine, 12_800, 8)
+    yield measure_sinkhorn(machine, 1024, 64)
+    if machine.on_gpu:
+        yield from measure_layer(machine, 8192, 4096)
+        yield from measure_layer(machine, 8192, 7168, compiles=False)
+        yield from measure_layer(machine, 16, 4096, trains=False)
+    else:
+        yield from measure_layer(machine, 512, 4096)
