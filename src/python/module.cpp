@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "core/backend.h"
+#include "core/interrupt.h"
 #include "cuda/device.h"
 #include "product/plan.h"
 #include "python/call.h"
@@ -22,6 +23,18 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   } catch (const ValueError& error) {
     PyErr_SetString(PyExc_ValueError, error.what());
   }
+}
+
+/// Runs Python's signal handlers, which only the main thread does. The others stay away from the
+/// GIL: a daemon thread that asks for it while the interpreter exits is killed where it stands.
+void install_signal_check() {
+  static const auto kMainThread =
+      nb::cast<uint64_t>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+  detail::set_interrupt_check([] {
+    if (PyThread_get_thread_ident() != kMainThread) return;
+    const nb::gil_scoped_acquire locked;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  });
 }
 
 nb::list describe_devices() {
@@ -60,6 +73,7 @@ void force_tiles(const std::optional<std::tuple<int, int, int, int, int>>& given
 
 void bind_runtime(nb::module_& module) {
   nb::register_exception_translator(translate);
+  install_signal_check();
   nb::list names;
   for (int code = 0; code < detail::kDTypeCount; ++code)
     names.append(name_of(static_cast<DType>(code)));
