@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 
@@ -26,15 +27,25 @@ def results(machine: Machine) -> Iterator[Result]:
         peers,
         machine.floor(a.nbytes + 2 * a_codes.nbytes, operations),
     )
+    threshold = torch.randint(-9, 9, (size,), dtype=torch.int32, device=machine.device)
+    next_codes = bits.matmul_packed(a_codes, b_codes, size, threshold=threshold)
+    assert torch.equal(next_codes[:256], bits.pack(expected >= threshold))
+    yield Result(
+        f"`matmul_packed`, {size}^3, bits out",
+        machine.time(lambda: bits.matmul_packed(a_codes, b_codes, size, threshold=threshold)),
+        peers,
+        machine.floor(3 * a_codes.nbytes, operations),
+    )
     yield Result(
         f"`matmul`, {size}^3, float32 in and out",
         machine.time(lambda: bits.matmul(a, b)),
         peers,
         machine.floor(3 * a.nbytes, operations),
     )
-    yield Result(
-        f"`pack`, {size} x {size} float32",
-        machine.time(lambda: bits.pack(a)),
-        {"`x > 0` alone": machine.time(lambda: a > 0)},
-        machine.floor(a.nbytes + a_codes.nbytes),
-    )
+    for name, x in {"rows": a, "columns": a.T}.items():
+        yield Result(
+            f"`pack`, the {name} of {size} x {size} float32",
+            machine.time(partial(bits.pack, x)),
+            {"`x > 0` alone": machine.time(partial(torch.gt, x, 0))},
+            machine.floor(a.nbytes + a_codes.nbytes),
+        )

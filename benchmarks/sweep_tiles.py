@@ -1,7 +1,7 @@
 """Times the int8 product with every Hopper tile, to fit and to judge the planner's cost model.
 
 Prints a line of JSON for each shape, with microseconds by "warpgroups columns cluster-rows
-cluster-columns KiB"; "planned" is the cost model's own choice.
+cluster-columns KiB splits"; "planned" is the cost model's own choice.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from rabbet import _C
 from rabbet.quant import scaled_mm
 from timing import in_graph
 
-Tiles = tuple[int, int, int, int, int]
+Tiles = tuple[int, int, int, int, int, int]
 
 
 def plausible_tiles(m: int, n: int) -> Iterator[Tiles]:
@@ -29,9 +29,12 @@ def plausible_tiles(m: int, n: int) -> Iterator[Tiles]:
         wastes_rows = 64 * (groups * down - 1) >= m
         far_too_many = tiles > 4 * 132 and groups * columns < (128 if m <= 64 else 256)
         if tiles >= 32 and not wastes_rows and not far_too_many:
-            yield (groups, columns, down, across, 227)
+            yield (groups, columns, down, across, 227, 1)
             if groups == 1 and m <= 64:
-                yield (groups, columns, down, across, 112)
+                yield (groups, columns, down, across, 112, 1)
+        for splits in (2, 4):
+            if down == across == 1 and columns <= 128 and 32 <= tiles * splits <= 132:
+                yield (groups, columns, 1, 1, 112 if m <= 64 else 227, splits)
 
 
 def sweep(m: int, n: int, k: int) -> dict[str, float]:
@@ -40,9 +43,9 @@ def sweep(m: int, n: int, k: int) -> dict[str, float]:
     scale_a, scale_b = torch.rand(m, device="cuda"), torch.rand(n, device="cuda")
     works = [lambda w=w: scaled_mm(a, w.T, scale_a, scale_b, torch.bfloat16) for w in weights]
     times = {"planned": in_graph(works).microseconds}
-    for *tiles, kib in plausible_tiles(m, n):
-        _C.force_hopper_tiles((tiles[0], tiles[1], tiles[2], tiles[3], 1024 * kib))
-        times[" ".join(map(str, [*tiles, kib]))] = in_graph(works).microseconds
+    for tiles in plausible_tiles(m, n):
+        _C.force_hopper_tiles((*tiles[:4], 1024 * tiles[4], tiles[5]))
+        times[" ".join(map(str, tiles))] = in_graph(works).microseconds
     _C.force_hopper_tiles(None)
     return {name: round(time, 2) for name, time in sorted(times.items(), key=lambda item: item[1])}
 

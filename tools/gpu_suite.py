@@ -52,7 +52,7 @@ def run(cpp_tests: str) -> None:
     environment = os.environ | {"RABBET_TEST_GPU": "1", "OMP_NUM_THREADS": "2"}
     workers = str(min(os.cpu_count() or 1, 12))
     pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
-    # The sanitizer hangs on pytest-xdist's workers, so each family gets a process of its own instead.
+    # The sanitizer hangs on pytest-xdist's workers, so each family gets a process of its own.
     sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--target-processes=application-only"]
     sanitizer += ["--kernel-name", "kns=rabbet", "--tool"]
     cpp = [cpp_tests, "--gtest_brief=1"]

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "rabbet/tensor.h"
 
@@ -56,14 +57,22 @@ struct MatmulPackedArgs {
   TensorView a;    ///< (..., M, ceil(k / 8)) uint8.
   TensorView b;    ///< (N, ceil(k / 8)) uint8.
   int64_t k;       ///< Bits in a row.
-  TensorView out;  ///< (..., M, N) int32, int16 (for k <= 32767) or of a float dtype.
+  TensorView out;  ///< (..., M, N) int32, int16 (for k <= 32767) or of a float dtype. With a
+                   ///< threshold, (..., M, ceil(N / 8)) uint8.
+  std::optional<TensorView> scale = {};  ///< (N,) of a float dtype, for a float out; 1 if absent.
+  std::optional<TensorView> bias = {};   ///< Likewise; 0 if absent.
+  std::optional<TensorView> threshold = {};  ///< (N,) int32.
+  std::optional<TensorView> flip = {};       ///< (N,) bool, beside a threshold; false if absent.
 };
 
 [[nodiscard]] size_t matmul_packed_workspace(const MatmulPackedArgs& args);
 
-/// out = k - 2 * hamming(a, b), rounded once. Padding bits are not masked, so any bit order works
-/// as long as both sides pad alike. On a GPU, operands whose rows do not start at multiples of 16
-/// bytes are copied first.
+/// dot = k - 2 * hamming(a, b). An integer out is dot. A float out is the float32
+/// fma(scale[n], dot, bias[n]), rounded. With a threshold, out is the bits
+/// (dot >= threshold[n]) != flip[n], laid out as by pack: the next layer's input.
+///
+/// Padding bits are not masked, so any bit order works as long as both sides pad alike. On a GPU,
+/// operands whose rows do not start at multiples of 16 bytes are copied first.
 void matmul_packed(const MatmulPackedArgs& args, const Context& ctx);
 
 struct HammingArgs {

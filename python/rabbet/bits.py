@@ -50,7 +50,16 @@ def matmul(a: _Array, b: _Array, *, zero: int = -1) -> _Array:
 
 
 def matmul_packed(
-    a: _Array, b: _Array, k: int, *, out_dtype: _DTypeLike = "int32", out: _Array | None = None
+    a: _Array,
+    b: _Array,
+    k: int,
+    *,
+    out_dtype: _DTypeLike = "int32",
+    scale: _Array | None = None,
+    bias: _Array | None = None,
+    threshold: _Array | None = None,
+    flip: _Array | None = None,
+    out: _Array | None = None,
 ) -> _Array:
     """The dot products of packed rows: `k - 2 * hamming(a, b)`.
 
@@ -61,18 +70,23 @@ def matmul_packed(
         b: uint8 [N, B].
         k: Bits in a row, at most 2^24.
         out_dtype: int32, int16 (for k <= 32,767) or a float dtype.
-        out: Of `out_dtype`; filled and returned.
+        scale: Float [N], for a float `out_dtype`: the result is then the float32
+            `fma(scale, dot, bias)`, rounded.
+        bias: Float [N], likewise.
+        threshold: int32 [N]. The result is then the bits `(dot >= threshold) != flip`, laid out
+            as by `pack`: a batch norm and a sign, ready for the next layer.
+        flip: bool [N], beside `threshold`.
+        out: Filled and returned.
 
     Returns:
-        [..., M, N].
+        [..., M, N] of `out_dtype`; with `threshold`, uint8 [..., M, ceil(N / 8)].
     """
     if _torch.needs_dispatcher(a):
         op, torch_ops = "rabbet.bits.matmul_packed", _torch.operators
-        result = torch_ops.ops.matmul_packed(
-            a, b, k, torch_ops.as_dtype(op, "out_dtype", out_dtype)
-        )
+        dtype = torch_ops.as_dtype(op, "out_dtype", out_dtype)
+        result = torch_ops.ops.matmul_packed(a, b, k, dtype, scale, bias, threshold, flip)
         return torch_ops.deliver(op, result, out)
-    return _C.matmul_packed(a, b, k, out_dtype, out)
+    return _C.matmul_packed(a, b, k, out_dtype, scale, bias, threshold, flip, out)
 
 
 def hamming(a: _Array, b: _Array) -> _Array:

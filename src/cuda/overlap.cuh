@@ -13,12 +13,23 @@ inline Grid starting_early(Grid grid, const Queue& queue) {
   return grid;
 }
 
-/// Waits until the previous kernel has ended, and lets the next one be launched.
-__device__ __forceinline__ void follow_previous_kernel() {
+__device__ __forceinline__ void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// The next kernel is launched once a thread of every block has called this, or the block has
+/// ended.
+__device__ __forceinline__ void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+__device__ __forceinline__ void follow_previous_kernel() {
+  await_previous_kernel();
+  admit_next_kernel();
 }
 
 }  // namespace rabbet::detail::gpu

@@ -52,14 +52,19 @@ __device__ __forceinline__ void wait(uint64_t* barrier, uint32_t parity) {
   }
 }
 
-/// Arrives on the barrier at the same place in block `rank` of the cluster. cuda::ptx's form
-/// releases at cluster scope, a fence that freeing a stage does not need.
+/// The same place in the shared memory of block `rank` of the cluster.
+__device__ __forceinline__ uint32_t address_in_block(const void* pointer, uint32_t rank) {
+  uint32_t remote;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(remote)
+      : "r"(shared_address(pointer)), "r"(rank));
+  return remote;
+}
+
+/// cuda::ptx's form releases at cluster scope, a fence that freeing a stage does not need.
 __device__ __forceinline__ void arrive_in_block(uint64_t* barrier, uint32_t rank) {
-  asm volatile(
-      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-      "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(barrier)),
-      "r"(rank)
-      : "memory");
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(barrier, rank))
+               : "memory");
 }
 
 /// Copies a box to `to`, and counts its bytes on `barrier`, in each block of the mask `blocks`.
@@ -73,10 +78,20 @@ __device__ __forceinline__ void load_box(void* to, const CUtensorMap& map, int b
   }
 }
 
+/// L2 gives up what is stored with `evict_first` before anything else.
 __device__ __forceinline__ void store_box(const CUtensorMap& map, int byte, int row,
-                                          const void* from) {
-  const int32_t at[] = {byte, row};
-  ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &map, at, from);
+                                          const void* from, bool evict_first) {
+  uint64_t policy;
+  if (evict_first) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], "
+      "%4;" ::"l"(&map),
+      "r"(byte), "r"(row), "r"(shared_address(from)), "l"(policy)
+      : "memory");
   ptx::cp_async_bulk_commit_group();
 }
 

@@ -70,7 +70,7 @@ struct RegisterTile {
   }
 };
 
-template <class Kernel, class Epilogue, class Tile = RegisterTile<Kernel>>
+template <class Kernel, class Tile = RegisterTile<Kernel>>
 class CpuProduct {
   static constexpr int kWordLanes = kLanes<uint32_t>;
   static constexpr int kVectorSource = kWordLanes * Kernel::kBytesPerWord;
@@ -86,16 +86,34 @@ class CpuProduct {
   static_assert(kBlockColumns % kPanelColumns == 0);
 
  public:
-  CpuProduct(const Product& product, const Epilogue& epilogue)
+  explicit CpuProduct(const Product& product)
       : product_(product),
-        epilogue_(epilogue),
         m_(product.a.count),
         n_(product.b.count),
         k_bytes_(product.a.length),
         words_(ceil_div(k_bytes_, kVectorSource) * kWordLanes),
         pitch_(packed_pitch(words_)) {}
 
-  void run() const {
+  template <class Epilogue>
+  void run(const Epilogue& epilogue) const {
+    for_each_block([&](const Block& block, const uint32_t* sums) {
+      if constexpr (kPacksBits<Epilogue>) {
+        write_bits(block, sums, epilogue);
+      } else {
+        write_numbers(block, sums, epilogue);
+      }
+    });
+  }
+
+ private:
+  struct Block {
+    int64_t row;
+    int64_t column;
+    int rows;
+    int columns;
+  };
+
+  void for_each_block(FunctionRef<void(const Block&, const uint32_t*)> write) const {
     if (m_ == 0 || n_ == 0) return;
     const bool streams = kCanStream && m_ <= kStreamedRows;
     parallel_for(streams ? m_ : round_up(m_, Kernel::kRows), ceil_div(1 << 16, pitch_),
@@ -117,14 +135,6 @@ class CpuProduct {
                    }
                  });
   }
-
- private:
-  struct Block {
-    int64_t row;
-    int64_t column;
-    int rows;
-    int columns;
-  };
 
   [[nodiscard]] Block block_at(int64_t down, int64_t across) const {
     const int64_t row = down * kBlockRows;
@@ -235,8 +245,9 @@ class CpuProduct {
     }
   }
 
-  void write(const Block& block, const uint32_t* sums) const {
-    const Epilogue epilogue = epilogue_;  // A copy cannot alias out, so the loop vectorises.
+  /// The epilogue is a copy, which cannot alias out, so that the loops vectorise.
+  template <class Epilogue>
+  void write_numbers(const Block& block, const uint32_t* sums, const Epilogue epilogue) const {
     typename Epilogue::ColumnTerm terms[kBlockColumns];
     uint32_t factors[kBlockColumns];
     const bool has_factors = product_.has_factors();
@@ -260,8 +271,27 @@ class CpuProduct {
     });
   }
 
+  template <class Epilogue>
+  void write_bits(const Block& block, const uint32_t* sums, const Epilogue epilogue) const {
+    static_assert(!Kernel::kBiased);
+    typename Epilogue::ColumnTerm terms[kBlockColumns];
+    const int columns = block.columns;
+    for (int c = 0; c < columns; ++c) terms[c] = epilogue.column(block.column + c);
+    uint8_t bits[kBlockColumns] = {};
+    for (int r = 0; r < block.rows; ++r, sums += kBlockColumns) {
+      const auto term = epilogue.row(block.row + r);
+      for (int c = 0; c < columns; ++c) {
+        bits[c] = epilogue.margin(static_cast<int32_t>(sums[c]), term, terms[c]) < 0;
+      }
+      uint8_t* out = product_.out.row<uint8_t>(block.row + r) + block.column / 8;
+      for (int c = 0; c < columns; c += 8) {
+        // The product gathers eight bytes of 0 or 1 in its top byte, the first one highest.
+        *out++ = load<uint64_t>(bits + c) * 0x8040201008040201 >> 56;
+      }
+    }
+  }
+
   const Product& product_;
-  const Epilogue& epilogue_;
   int64_t m_;
   int64_t n_;
   int64_t k_bytes_;

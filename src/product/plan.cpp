@@ -8,13 +8,15 @@
 namespace rabbet::detail {
 namespace {
 
+constexpr int64_t kL2Bytes = 50 << 20;
+
 thread_local std::optional<HopperTiles> forced_tiles;
 
 /// TMA's coordinates and the kernel's tile counts are 32-bit, and it cannot describe an empty row.
 bool fits_hopper(const ProductShape& shape) {
   constexpr int64_t kLimit = INT32_MAX / 2;
   return shape.m > 0 && shape.n > 0 && shape.k_bytes > 0 && shape.m < kLimit &&
-         shape.n * shape.out_bytes < kLimit &&
+         shape.n * larger(shape.out_bytes, 1) < kLimit &&
          ceil_div(shape.m, 64) * ceil_div(shape.n, 16) < kLimit;
 }
 
@@ -22,31 +24,37 @@ bool fits_hopper(const ProductShape& shape) {
 /// fitted to benchmarks/sweep_tiles.py on an H100.
 double estimated_cycles(const ProductShape& shape, const HopperPlan& plan, int sm_count) {
   constexpr double kSharedBytesPerCycle = 128;
-  constexpr double kLoadBytesPerCycle = 56;  // Into one SM.
-  constexpr double kL2BytesPerCycle = 7000;  // Out of L2, for all of them.
+  constexpr double kLoadBytesPerCycle = 56;          // Into one SM.
+  constexpr double kL2BytesPerCycle = 7000;          // Out of L2, for all of them.
+  constexpr double kUnsharedL2BytesPerCycle = 4500;  // When splits ask for different lines.
   constexpr double kMemoryBytesPerCycle = 1700;
   constexpr double kStoreBytesPerCycle = 32;
   constexpr double kStepCycles = 200;
   constexpr double kPromotionCycles = 400;
   constexpr double kTileCycles = 600;
+  constexpr double kJoinCycles = 1000;
   constexpr double kIdleSmWeight = 0.2;  // Memory is slower when few SMs ask for it.
   // Limits that are not the tightest still cost something, in contention and in power.
   constexpr double kSlackWeight = 0.2;
 
   const double rows = plan.tile_rows();
   const double columns = plan.tile_columns;
-  const double multiply = rows * columns / 32 + (shape.float_sums ? kPromotionCycles : 0);
+  const double multiply =
+      rows * columns / 32 + (shape.kind == ProductKind::kFloat8 ? kPromotionCycles : 0);
   const double shared = plan.warpgroups * (HopperPlan::kWarpgroupRows + columns) *
                         HopperPlan::kBlockBytes / kSharedBytesPerCycle;
   const double load = plan.stage_bytes() / kLoadBytesPerCycle;
   const double l2 =
       (double(plan.loaded_rows) / plan.cluster_columns + columns / plan.cluster_rows) *
-      HopperPlan::kBlockBytes * plan.blocks / kL2BytesPerCycle;
+      HopperPlan::kBlockBytes * plan.blocks /
+      (plan.splits > 1 ? kUnsharedL2BytesPerCycle : kL2BytesPerCycle);
   const double step = std::max({multiply, shared, load, l2, kStepCycles}) + kSlackWeight * l2;
+  const double join = plan.splits > 1 ? kJoinCycles + plan.inbox_bytes(0) / kStoreBytesPerCycle : 0;
   const double store =
-      kTileCycles + plan.loaded_rows * columns * double(shape.out_bytes) / kStoreBytesPerCycle;
+      kTileCycles + join +
+      plan.loaded_rows * columns * double(shape.out_bytes) / plan.splits / kStoreBytesPerCycle;
 
-  const auto steps = static_cast<double>(ceil_div(shape.k_bytes, HopperPlan::kBlockBytes));
+  const auto steps = double(plan.k_bytes) / HopperPlan::kBlockBytes;
   const auto waves = static_cast<double>(
       ceil_div(int64_t{plan.units_down} * plan.units_across * plan.cluster_blocks(), plan.blocks));
   const double on_chip = waves * (steps * step + store) - store;
@@ -62,25 +70,33 @@ int shared_budget(const ProductShape& shape, int columns) {
                                                                  : HopperPlan::kMaxSharedBytes;
 }
 
+/// A split's blocks must all run at once, and clusters of four leave some SMs of each group unused.
+bool splits_fit(const HopperPlan& plan, int sm_count) {
+  return plan.tile_columns <= HopperPlan::kWidestSplitTile && plan.stages >= 2 &&
+         plan.blocks <= (plan.splits == 2 ? sm_count : sm_count * 7 / 8);
+}
+
 HopperPlan cheapest_hopper(const ProductShape& shape, int sm_count) {
-  constexpr int kClusters[][2] = {{1, 1}, {2, 1}, {1, 2}};
+  constexpr int kClusters[][3] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {1, 1, 2}, {1, 1, 4}};
   HopperPlan best{};
   double least = std::numeric_limits<double>::infinity();
   for (int warpgroups = 1; warpgroups <= (shape.m > 64 ? 2 : 1); ++warpgroups) {
     for (const int columns : HopperPlan::kTileColumns) {
-      for (const auto [down, across] : kClusters) {
+      if (!has_hopper_kernel(shape.kind, columns)) continue;
+      for (const auto [down, across, splits] : kClusters) {
         if (down > ceil_div(shape.m, int64_t{warpgroups} * 64)) continue;
         if (across > ceil_div(shape.n, columns)) continue;
         const HopperPlan plan = lay_out_hopper(
-            shape, {warpgroups, columns, down, across, shared_budget(shape, columns)}, sm_count);
+            shape, {warpgroups, columns, down, across, shared_budget(shape, columns), splits},
+            sm_count);
+        if (splits > 1 && !splits_fit(plan, sm_count)) continue;
         const double cycles = estimated_cycles(shape, plan, sm_count);
         if (cycles < least) {
           least = cycles;
           best = plan;
         }
       }
-      if (columns >= shape.n || (shape.float_sums && columns == HopperPlan::kWidestFloatTile))
-        break;
+      if (columns >= shape.n) break;
     }
   }
   return best;
@@ -90,46 +106,65 @@ HopperPlan cheapest_hopper(const ProductShape& shape, int sm_count) {
 
 HopperPlan lay_out_hopper(const ProductShape& shape, const HopperTiles& tiles, int sm_count) {
   HopperPlan plan{};
+
   plan.warpgroups = tiles.warpgroups;
   plan.tile_columns = tiles.tile_columns;
   plan.cluster_rows = tiles.cluster_rows;
   plan.cluster_columns = tiles.cluster_columns;
+  plan.splits = tiles.splits;
   // Each block's part of a tile is whole groups of 8 rows, the period of the swizzle.
   plan.loaded_rows = static_cast<int>(
       smaller(round_up(shape.m, int64_t{8} * plan.cluster_columns), plan.tile_rows()));
   plan.units_down =
       static_cast<int>(ceil_div(shape.m, int64_t{plan.tile_rows()} * plan.cluster_rows));
   plan.classes = shape.classes;
-  plan.k_bytes = static_cast<int>(shape.k_bytes);
+  plan.k_bytes =
+      static_cast<int>(round_up(ceil_div(shape.k_bytes, plan.splits), HopperPlan::kBlockBytes));
+  // When all of b stays in L2, low bands cost nothing, and the stores in flight are whole rows of
+  // out.
+  plan.band_units = (shape.n * shape.k_bytes <= kL2Bytes / 4 ? 2 : 16) / plan.cluster_rows;
+  plan.out_exceeds_l2 = shape.m * shape.n * shape.out_bytes > kL2Bytes;
   const int64_t unit_columns = int64_t{plan.tile_columns} * plan.cluster_columns * shape.classes;
   plan.units_across = static_cast<int>(ceil_div(shape.n, unit_columns)) * shape.classes;
   const int units = plan.units_down * plan.units_across;
-  const int clusters = smaller(units, sm_count / plan.cluster_blocks());
-  plan.blocks = clusters * plan.cluster_blocks();
+  plan.clusters = plan.splits > 1 ? units : smaller(units, sm_count / plan.cluster_blocks());
+  plan.blocks =
+      static_cast<int>(smaller(int64_t{plan.clusters} * plan.cluster_blocks(), INT32_MAX));
 
-  const int terms = 4 * plan.tile_rows() + 8 * plan.tile_columns;
+  // Only where b is read once is the start of a launch, when memory idles, a share worth saving.
+  constexpr int kPrefetchedBytes = 48 * 1024;
+  if (plan.units_down == 1 && plan.classes == 1 && plan.splits == 1) {
+    const int row_bytes = kPrefetchedBytes / (plan.tile_columns / plan.cluster_rows) / 128 * 128;
+    plan.prefetched_bytes = static_cast<int>(smaller(shape.k_bytes / 16 * 16, row_bytes));
+  }
+
+  const int terms = 4 * plan.tile_rows() + shape.column_term_bytes * plan.tile_columns;
   const int factors = shape.has_factors ? 4 * (plan.tile_rows() + plan.tile_columns) : 0;
   const auto staging = [&](int buffers) {
     return buffers * 4 * plan.warpgroups * HopperPlan::kStagingBytes;
   };
   constexpr int kBarrierPair = 16;
+  constexpr int kSingleBarriers = 24;
+  constexpr int kOriginBytes = round_up(sizeof(HopperPlan::Origin), 8);
   const auto stages_beside = [&](int buffers) {
-    return (tiles.shared_budget - staging(buffers) - terms - factors - kBarrierPair) /
+    return (tiles.shared_budget - staging(buffers) - plan.inbox_bytes(0) - terms - factors -
+            kOriginBytes - kSingleBarriers) /
            (plan.stage_bytes() + kBarrierPair);
   };
   // A second buffer lets a warp fill one while the other is stored, but a fourth stage matters
   // more.
   plan.staging_buffers = stages_beside(2) >= 4 ? 2 : 1;
-  const int64_t steps =
-      ceil_div(shape.k_bytes, HopperPlan::kBlockBytes) * ceil_div(units, clusters);
+  const int64_t steps = plan.k_bytes / HopperPlan::kBlockBytes * ceil_div(units, plan.clusters);
   plan.stages = static_cast<int>(smaller(
       larger(steps, 2), smaller(stages_beside(plan.staging_buffers), HopperPlan::kMaxStages)));
 
   plan.staging_offset = plan.stages * plan.stage_bytes();
-  plan.terms_offset = plan.staging_offset + staging(plan.staging_buffers);
+  plan.inbox_offset = plan.staging_offset + staging(plan.staging_buffers);
+  plan.terms_offset = plan.inbox_offset + plan.inbox_bytes(0);
   plan.factors_offset = plan.terms_offset + terms;
-  plan.barriers_offset = plan.factors_offset + factors;
-  plan.shared_bytes = plan.barriers_offset + (plan.stages + 1) * kBarrierPair;
+  plan.origin_offset = plan.factors_offset + factors;
+  plan.barriers_offset = plan.origin_offset + kOriginBytes;
+  plan.shared_bytes = plan.barriers_offset + kSingleBarriers + plan.stages * kBarrierPair;
   return plan;
 }
 

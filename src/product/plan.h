@@ -9,14 +9,17 @@
 
 namespace rabbet::detail {
 
+enum class ProductKind : uint8_t { kInt8, kFloat8, kBits };
+
 struct ProductShape {
   int64_t m;
   int64_t n;
   int64_t k_bytes;
-  int64_t out_bytes;  ///< Of one element.
+  int64_t out_bytes;  ///< Of one element; 0 for a bit.
   bool has_factors = false;
-  bool float_sums = false;  ///< These take twice the registers.
-  int classes = 1;          ///< See row_classes.
+  ProductKind kind = ProductKind::kInt8;
+  int classes = 1;  ///< See row_classes.
+  int column_term_bytes = 8;
 
   friend bool operator==(const ProductShape&, const ProductShape&) = default;
 };
@@ -42,7 +45,8 @@ struct HopperPlan {
   static constexpr int kStagingBytes = 16 * 128;  ///< A warp's rows, 128 bytes of each.
   static constexpr int kMaxSharedBytes = 227 * 1024;
   static constexpr int kMaxStages = 32;
-  static constexpr int kWidestFloatTile = 192;
+
+  static constexpr int kWidestSplitTile = 128;
   static constexpr int kTileColumns[] = {16, 32, 48, 64, 96, 128, 192, 256};
 
   int warpgroups;  ///< That multiply; each owns 64 rows of the tile.
@@ -51,6 +55,9 @@ struct HopperPlan {
   /// a part of it for all; those in a row do so with a's.
   int cluster_rows;
   int cluster_columns;
+  /// 1, 2 or 4. With more than one, a cluster is instead the blocks that sum parts of K for one
+  /// tile.
+  int splits;
   /// Of a's tile that are loaded. With few rows, wgmma reads on into whatever follows, and the
   /// sums of those rows are never stored.
   int loaded_rows;
@@ -58,21 +65,34 @@ struct HopperPlan {
   int staging_buffers;  ///< For each warp.
 
   int classes;
-  int k_bytes;
+  int k_bytes;     ///< Of one split.
+  int band_units;  ///< See origin().
+  bool out_exceeds_l2;
+  /// Of each row of b, that a block asks L2 for while the previous kernel ends; or 0.
+  int prefetched_bytes;
   int units_down;    ///< A unit is the tiles of one cluster.
   int units_across;  ///< Of all classes.
   int blocks;
+  int clusters;
 
   // Offsets in shared memory. The stages come first.
   int staging_offset;
+  int inbox_offset;
   int terms_offset;
   int factors_offset;
+  int origin_offset;
   int barriers_offset;
   int shared_bytes;
 
   [[nodiscard]] RABBET_HOST_DEVICE int tile_rows() const { return warpgroups * kWarpgroupRows; }
-  [[nodiscard]] RABBET_HOST_DEVICE int cluster_blocks() const {
+  [[nodiscard]] RABBET_HOST_DEVICE int sharing_blocks() const {
     return cluster_rows * cluster_columns;
+  }
+  [[nodiscard]] RABBET_HOST_DEVICE int cluster_blocks() const { return sharing_blocks() * splits; }
+  [[nodiscard]] RABBET_HOST_DEVICE int loaded_warps() const { return (loaded_rows + 15) / 16; }
+  /// Of the other splits' sums, for the warps whose rows block `rank` finishes.
+  [[nodiscard]] RABBET_HOST_DEVICE int inbox_bytes(int rank) const {
+    return (loaded_warps() + splits - 1 - rank) / splits * (splits - 1) * 16 * tile_columns * 4;
   }
   [[nodiscard]] RABBET_HOST_DEVICE int stage_bytes() const {
     return (loaded_rows + tile_columns) * kBlockBytes;
@@ -84,10 +104,13 @@ struct HopperPlan {
     int row_class;
   };
 
+  [[nodiscard]] RABBET_HOST_DEVICE int column_of(Origin origin, int within) const {
+    return (origin.column + within) * classes + origin.row_class;
+  }
+
   /// The tile of block `rank` in a unit. Units go down a band of rows before they go across, so
   /// that those in flight form a square, whose operands stay in L2.
   [[nodiscard]] RABBET_HOST_DEVICE Origin origin(int unit, int rank) const {
-    const int band_units = 16 / cluster_rows;
     const int band = unit / units_across / band_units;
     const int within = unit - band * band_units * units_across;
     const int height = smaller(band_units, units_down - band * band_units);
@@ -99,12 +122,20 @@ struct HopperPlan {
   }
 };
 
+/// Float8 sums take twice the registers. Bits are stored in whole words, and have three epilogues
+/// to compile for each width.
+constexpr bool has_hopper_kernel(ProductKind kind, int columns) {
+  if (kind == ProductKind::kBits) return columns >= 32 && columns % 3 != 0;
+  return kind == ProductKind::kInt8 || columns <= 192;
+}
+
 struct HopperTiles {
   int warpgroups;
   int tile_columns;
   int cluster_rows;
   int cluster_columns;
   int shared_budget = HopperPlan::kMaxSharedBytes;
+  int splits = 1;
 };
 
 /// Everything that follows from a choice of tiles.

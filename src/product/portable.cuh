@@ -6,6 +6,7 @@
 
 #include <cuda_pipeline_primitives.h>
 
+#include "product/bits_out.cuh"
 #include "product/product.h"
 #include "rabbet/detail/launch.cuh"
 
@@ -128,33 +129,48 @@ __global__ void __launch_bounds__(kProductThreads, 2)
 
   const int rows = smaller(product.a.count - first_row, kRows);
   const int columns = smaller(product.b.count - first_column, kColumns);
-  visit_on_device(typename Epilogue::Outputs{}, product.out.dtype, [&]<class Out>(Out) {
-    const bool pairs_aligned = product.out.rows_aligned(2 * sizeof(Out));
+  if constexpr (kPacksBits<Epilogue>) {
 #pragma unroll
     for (int i = 0; i < 2 * kDown; ++i) {
       const int r = warp_row + 8 * i + lane / 4;
-      if (r >= rows) continue;
-      Out* out = product.out.row<Out>(first_row + r) + first_column;
-#pragma unroll
-      for (int j = 0; j < kAcross; ++j) {
-        const int c = warp_column + 8 * j + lane % 4 * 2;
-        Pack<Out, 2> pair;
-#pragma unroll
-        for (int e = 0; e < 2; ++e) {
-          const uint32_t sum =
-              sums[i / 2][j][i % 2 * 2 + e] - terms.row_factors[r] * terms.column_factors[c + e];
-          pair.values[e] = epilogue.template apply<Out>(static_cast<int32_t>(sum), terms.rows[r],
-                                                        terms.columns[c + e]);
-        }
-        if (pairs_aligned && c + 1 < columns) {
-          *reinterpret_cast<Pack<Out, 2>*>(out + c) = pair;
-        } else {
-          if (c < columns) out[c] = pair.values[0];
-          if (c + 1 < columns) out[c + 1] = pair.values[1];
-        }
+      const uint32_t bits = gather_signs<kAcross>([&](int j, int e) {
+        return epilogue.margin(static_cast<int32_t>(sums[i / 2][j][i % 2 * 2 + e]), terms.rows[r],
+                               terms.columns[warp_column + 8 * j + lane % 4 * 2 + e]);
+      });
+      if (r < rows && lane % 4 == 0) {
+        store_bits(product.out.row<uint8_t>(first_row + r) + (first_column + warp_column) / 8, bits,
+                   smaller(columns - warp_column, 8 * kAcross));
       }
     }
-  });
+  } else {
+    visit_on_device(typename Epilogue::Outputs{}, product.out.dtype, [&]<class Out>(Out) {
+      const bool pairs_aligned = product.out.rows_aligned(2 * sizeof(Out));
+#pragma unroll
+      for (int i = 0; i < 2 * kDown; ++i) {
+        const int r = warp_row + 8 * i + lane / 4;
+        if (r >= rows) continue;
+        Out* out = product.out.row<Out>(first_row + r) + first_column;
+#pragma unroll
+        for (int j = 0; j < kAcross; ++j) {
+          const int c = warp_column + 8 * j + lane % 4 * 2;
+          Pack<Out, 2> pair;
+#pragma unroll
+          for (int e = 0; e < 2; ++e) {
+            const uint32_t sum =
+                sums[i / 2][j][i % 2 * 2 + e] - terms.row_factors[r] * terms.column_factors[c + e];
+            pair.values[e] = epilogue.template apply<Out>(static_cast<int32_t>(sum), terms.rows[r],
+                                                          terms.columns[c + e]);
+          }
+          if (pairs_aligned && c + 1 < columns) {
+            *reinterpret_cast<Pack<Out, 2>*>(out + c) = pair;
+          } else {
+            if (c < columns) out[c] = pair.values[0];
+            if (c + 1 < columns) out[c + 1] = pair.values[1];
+          }
+        }
+      }
+    });
+  }
 }
 
 template <class Mma, int kWide = 128, class Epilogue>

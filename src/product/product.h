@@ -6,9 +6,13 @@
 //   struct Epilogue {
 //     using Outputs = TypeList<...>;                    // the element types of out
 //     RowTerm row(int64_t m) const;                     // at most 4 bytes, read once a tile
-//     ColumnTerm column(int64_t n) const;               // at most 8 bytes
+//     ColumnTerm column(int64_t n) const;
 //     template <class Out> Out apply(int32_t sum, RowTerm, ColumnTerm) const;
 //   };
+//
+// For 16-bit floats, apply<Out> is apply<float>, rounded. An epilogue whose Outputs are
+// TypeList<bool> has `int32_t margin(sum, RowTerm, ColumnTerm)` instead: out is then bits, most
+// significant first, set where that is negative.
 #pragma once
 
 #include <cstdint>
@@ -18,6 +22,9 @@
 #include "product/plan.h"
 
 namespace rabbet::detail {
+
+template <class Epilogue>
+inline constexpr bool kPacksBits = std::is_same_v<typename Epilogue::Outputs, TypeList<bool>>;
 
 struct Product {
   Rows a;
@@ -42,14 +49,14 @@ RABBET_HOST_DEVICE uint32_t factor_at(const Strided& factors, int64_t index) {
 inline int64_t operand_alignment(const Frame& frame) { return frame.caps().cuda ? 16 : 1; }
 
 /// Plans the product of operands that `frame` has staged, and takes its scratch.
-inline Product make_product(Frame& frame, const Rows& a, const Rows& b, const Rows& out,
-                            bool has_factors = false, int classes = 1) {
-  const bool float_sums = a.dtype == DType::kFloat8E4M3FN;
-  ProductShape shape{a.count,     b.count,    a.length, size_of(out.dtype),
-                     has_factors, float_sums, classes};
+template <class Epilogue>
+Product make_product(Frame& frame, ProductKind kind, const Rows& a, const Rows& b, const Rows& out,
+                     bool has_factors = false, int classes = 1) {
+  ProductShape shape{a.count,     b.count, a.length, kPacksBits<Epilogue> ? 0 : size_of(out.dtype),
+                     has_factors, kind,    classes,  sizeof(typename Epilogue::ColumnTerm)};
   Rows prepared{};
   if (!frame.caps().cuda) {
-    const int64_t most_words = float_sums ? a.length : ceil_div(a.length, 2);
+    const int64_t most_words = kind == ProductKind::kFloat8 ? a.length : ceil_div(a.length, 2);
     prepared = frame.take_rows(DType::kUInt32, packed_rows(a.count), packed_pitch(most_words), 1);
   } else if (classes > 1) {
     shape.k_bytes = round_up(a.length + 15, 16);

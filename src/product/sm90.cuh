@@ -6,7 +6,8 @@
 // Warps 1-3    Fetch the epilogue's row and column terms for a tile while it is being multiplied.
 // Warps 4-11   One or two warpgroups, 64 rows each. They wait on full[s], run wgmma into registers,
 //              and arrive on the cluster's empty[s] once that wgmma has finished reading. After the
-//              last step each warp passes its 16 rows through its own staging, 128 bytes at a time.
+//              last step each warp gives its 16 rows to its TileWriter; they store nothing before
+//              the terms have come, and so not before the previous kernel has ended.
 //
 // Staging is apart from the stages, so that the next tile loads while this one is stored. TMA reads
 // zeros past the edges of a and b, which add nothing to a sum, so the loop needs no tail.
@@ -16,31 +17,18 @@
 #include <utility>
 
 #include "cuda/overlap.cuh"
-#include "cuda/tma.cuh"
 #include "cuda/wgmma.cuh"
-#include "product/product.h"
+#include "product/sm90_split.cuh"
+#include "product/sm90_writer.cuh"
 
 namespace rabbet::detail::sm90 {
-
-using gpu::kWarpSize;
 
 inline constexpr int kWarpgroupThreads = 4 * kWarpSize;
 inline constexpr int kTermThreads = 3 * kWarpSize;
 
-/// The base of an instruction's trait, which adds kWgmma.
+/// The base of an instruction's trait, which adds kWgmma and kKind.
 struct IntegerMma {
   static constexpr char kSigns[] = "";
-  /// Whether each step is summed apart, and then added to float32 totals.
-  static constexpr bool kPromotes = false;
-};
-
-struct Operands {
-  CUtensorMap a;
-  /// A row of these is `classes` rows of b. The second also has the last, partial one, and is only
-  /// as wide as that; the classes that are in it read from there.
-  CUtensorMap b[2];
-  CUtensorMap out;
-  bool stores_by_tma;
 };
 
 /// A place in the ring of stages.
@@ -57,17 +45,24 @@ struct Cursor {
 
 template <class Mma, class Epilogue, int kColumns>
 class Block {
-  using RowTerm = typename Epilogue::RowTerm;
-  using ColumnTerm = typename Epilogue::ColumnTerm;
   using Origin = HopperPlan::Origin;
-  using Sums = uint32_t[kColumns / 2];
+  using Sums = sm90::Sums<kColumns>;
   static constexpr int kBlockBytes = HopperPlan::kBlockBytes;
-  static_assert(sizeof(RowTerm) <= 4 && sizeof(ColumnTerm) <= 8, "as lay_out_hopper reserves");
+  /// Whether each step is summed apart, and then added to float32 totals.
+  static constexpr bool kPromotes = Mma::kKind == ProductKind::kFloat8;
+  /// As many chunks as a tile of 16-bit results has, less what wide column terms take to convert.
+  static constexpr int kMostHeld = kPromotes || kColumns < 192                 ? 0
+                                   : sizeof(typename Epilogue::ColumnTerm) > 8 ? 2
+                                                                               : kColumns / 64;
+  using Writer = TileWriter<Epilogue, kColumns, kMostHeld>;
 
  public:
+  /// Only the widest tiles need more than the 168 registers that 384 threads start with.
+  static constexpr bool kMovesRegisters = kColumns >= (kPromotes ? 128 : 192);
+
   __device__ Block(char* shared, const Operands& operands, const Product& product,
                    const Epilogue& epilogue)
-      : shared_(shared),
+      : shared_(shared, product.plan.hopper),
         operands_(operands),
         product_(product),
         plan_(product.plan.hopper),
@@ -77,11 +72,16 @@ class Block {
     const int thread = threadIdx.x;
     const uint32_t consumer_warps = 4 * plan_.warpgroups;
     if (thread < plan_.stages) {
-      ptx::mbarrier_init(full(thread), 1);
-      ptx::mbarrier_init(empty(thread), consumer_warps * plan_.cluster_blocks());
+      ptx::mbarrier_init(shared_.full(thread), 1);
+      ptx::mbarrier_init(shared_.empty(thread), consumer_warps * plan_.sharing_blocks());
     } else if (thread == kWarpSize) {
-      ptx::mbarrier_init(terms_full(), +kTermThreads);
-      ptx::mbarrier_init(terms_empty(), consumer_warps * kWarpSize);
+      ptx::mbarrier_init(shared_.terms_full(), +kTermThreads);
+      ptx::mbarrier_init(shared_.terms_empty(), consumer_warps * kWarpSize);
+      if (plan_.splits > 1) {
+        ptx::mbarrier_init(shared_.inbox_full(), 1);
+        ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared,
+                                       shared_.inbox_full(), plan_.inbox_bytes(split()));
+      }
       prefetch_description(operands_.a);
       prefetch_description(operands_.b[0]);
     }
@@ -108,43 +108,64 @@ class Block {
       a_blocks |= 1 << (i * plan_.cluster_rows + down);
     const uint16_t b_blocks = ((1 << plan_.cluster_rows) - 1) << (across * plan_.cluster_rows);
 
+    const int classes_in_last_group = product_.b.count & (plan_.classes - 1);
+
     Cursor cursor;
-    for_each_tile([&](Origin origin) {
-      const Source b = source_of_b(origin);
+    for_each_unit([&](int unit, bool is_last) {
+      const Origin origin = start_tile(unit);
+      const CUtensorMap& b = operands_.b[origin.row_class < classes_in_last_group];
+      const int b_byte = static_cast<int>(origin.row_class * product_.b.pitch_bytes) & ~15;
+      const int b_row = origin.column + down * b_part;
+      const int k_first = split() * k_bytes();
       const int a_row = origin.row_class * product_.a.count + origin.row;
       for (int byte = 0; byte < k_bytes(); byte += kBlockBytes, cursor.advance(plan_.stages)) {
-        char* stage = shared_ + cursor.stage * plan_.stage_bytes();
-        uint64_t* barrier = full(cursor.stage);
-        wait(empty(cursor.stage), cursor.parity ^ 1);
+        char* stage = shared_.stage(cursor.stage);
+        // Any sooner, the next kernel's prefetch would compete with these loads.
+        if (is_last && byte + 8 * kBlockBytes >= k_bytes()) gpu::admit_next_kernel();
+        uint64_t* barrier = shared_.full(cursor.stage);
+        wait(shared_.empty(cursor.stage), cursor.parity ^ 1);
         ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, barrier,
                                        plan_.stage_bytes());
-        load_box(stage + (plan_.loaded_rows + down * b_part) * kBlockBytes, b.map, b.byte + byte,
-                 b.row, barrier, b_blocks);
-        load_box(stage + across * a_part * kBlockBytes, operands_.a, byte, a_row + across * a_part,
-                 barrier, a_blocks);
+        load_box(stage + (plan_.loaded_rows + down * b_part) * kBlockBytes, b,
+                 b_byte + k_first + byte, b_row, barrier, b_blocks);
+        load_box(stage + across * a_part * kBlockBytes, operands_.a, k_first + byte,
+                 a_row + across * a_part, barrier, a_blocks);
       }
     });
+  }
+
+  /// L2 is coherent, so this is safe even if the previous kernel is still writing b.
+  __device__ void prefetch_b(int thread) const {
+    const int rows = kColumns / plan_.cluster_rows;
+    const int first = plan_.origin(ptx::get_sreg_clusterid_x(), rank()).column +
+                      rank() % plan_.cluster_rows * rows;
+    if (thread >= rows || first + thread >= product_.b.count) return;
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(product_.b.row(first + thread)),
+                 "r"(plan_.prefetched_bytes));
   }
 
   __device__ void load_terms() const {
     const int thread = threadIdx.x - kWarpSize;
     uint32_t parity = 1;
-    for_each_tile([&](Origin origin) {
-      wait(terms_empty(), parity);
+    for_each_unit([&](int unit, bool) {
+      const Origin origin = start_tile(unit);
+      wait(shared_.terms_empty(), parity);
       parity ^= 1;
 #pragma unroll 1
       for (int c = thread; c < kColumns; c += kTermThreads) {
-        const int64_t n = smaller(column_of(origin, c), product_.b.count - 1);
-        column_terms()[c] = epilogue_.column(n);
-        if (product_.has_factors()) column_factors()[c] = factor_at(product_.column_factors, n);
+        const int64_t n = smaller<int64_t>(plan_.column_of(origin, c), product_.b.count - 1);
+        shared_.column_terms()[c] = epilogue_.column(n);
+        if (product_.has_factors())
+          shared_.column_factors()[c] = factor_at(product_.column_factors, n);
       }
 #pragma unroll 1
       for (int r = thread; r < plan_.tile_rows(); r += kTermThreads) {
         const int64_t m = smaller<int64_t>(origin.row + r, product_.a.count - 1);
-        row_terms()[r] = epilogue_.row(m);
-        if (product_.has_factors()) row_factors()[r] = factor_at(product_.row_factors, m);
+        shared_.row_terms()[r] = epilogue_.row(m);
+        if (product_.has_factors()) shared_.row_factors()[r] = factor_at(product_.row_factors, m);
       }
-      ptx::mbarrier_arrive(terms_full());
+      if (thread == 0) shared_.origin() = origin;
+      ptx::mbarrier_arrive(shared_.terms_full());
     });
   }
 
@@ -152,96 +173,107 @@ class Block {
   __device__ void multiply_and_store(int warp) const {
     Cursor cursor;
     uint32_t terms_parity = 0;
-    int buffer = 0;
-    for_each_tile([&](Origin origin) {
+    if (plan_.prefetched_bytes > 0) prefetch_b(warp * kWarpSize + lane());
+    Writer writer(shared_, operands_, product_, epilogue_, warp);
+    for_each_unit([&](int, bool is_last) {
       Sums sums;
-      multiply(sums, warp / 4, cursor);
-      wait(terms_full(), terms_parity);
+      multiply(sums, warp / 4, cursor, writer);
+      const bool has_totals = plan_.splits == 1 || join(sums, warp);
+      wait(shared_.terms_full(), terms_parity);
       terms_parity ^= 1;
-      if (origin.row + 16 * warp < product_.a.count) {
-        if (!Mma::kPromotes && product_.has_factors()) subtract_factors(sums, warp);
-        visit_on_device(typename Epilogue::Outputs{}, product_.out.dtype,
-                        [&]<class Out>(Out) { store<Out>(sums, origin, warp, buffer); });
+      const Origin origin = shared_.origin();
+      if (has_totals && origin.row + 16 * warp < product_.a.count) {
+        if (Mma::kKind == ProductKind::kInt8 && product_.has_factors())
+          writer.subtract_factors(sums);
+        writer.write(sums, origin, is_last);
       }
-      ptx::mbarrier_arrive(terms_empty());
+      ptx::mbarrier_arrive(shared_.terms_empty());
     });
-    ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>());
+    writer.finish();
   }
 
  private:
-  struct Source {
-    const CUtensorMap& map;
-    int byte;
-    int row;
-  };
-
-  /// Where this block's part of b's tile starts.
-  __device__ __forceinline__ Source source_of_b(Origin origin) const {
-    const int classes_in_last_group = product_.b.count & (plan_.classes - 1);
-    return {operands_.b[origin.row_class < classes_in_last_group],
-            static_cast<int>(origin.row_class * product_.b.pitch_bytes) & ~15,
-            origin.column + rank() % plan_.cluster_rows * (kColumns / plan_.cluster_rows)};
-  }
-
+  /// Calls function(unit, whether it is the last).
   template <class Function>
-  __device__ __forceinline__ void for_each_tile(const Function& function) const {
-    const int clusters = gridDim.x / plan_.cluster_blocks();
+  __device__ __forceinline__ void for_each_unit(const Function& function) const {
     const int units = plan_.units_down * plan_.units_across;
-    for (int unit = blockIdx.x / plan_.cluster_blocks(); unit < units; unit += clusters) {
-      function(plan_.origin(unit, rank()));
+    for (int unit = ptx::get_sreg_clusterid_x(); unit < units; unit += plan_.clusters) {
+      function(unit, unit + plan_.clusters >= units);
     }
   }
 
-  __device__ __forceinline__ void release(int stage) const {
-    if (lane() < plan_.cluster_blocks()) arrive_in_block(empty(stage), lane());
+  /// Returns once global memory may be touched. The divisions that find a tile take hundreds of
+  /// cycles, so the first tile's overlap the previous kernel, and no warp that multiplies does any.
+  __device__ __forceinline__ Origin start_tile(int unit) const {
+    Origin origin = plan_.origin(unit, rank());
+    asm volatile("" : "+r"(origin.row), "+r"(origin.column), "+r"(origin.row_class));
+    gpu::await_previous_kernel();
+    if (plan_.prefetched_bytes == 0) gpu::admit_next_kernel();
+    return origin;
   }
 
-  /// Waits for a stage, and starts its multiplication.
-  __device__ __forceinline__ void start_step(Sums& sums, int warpgroup, Cursor cursor,
-                                             bool accumulates) const {
-    const uint32_t stage = shared_address(shared_) + cursor.stage * plan_.stage_bytes();
-    const uint64_t a =
-        describe_operand(stage + warpgroup * HopperPlan::kWarpgroupRows * kBlockBytes);
-    const uint64_t b = describe_operand(stage + plan_.loaded_rows * kBlockBytes);
-    wait(full(cursor.stage), cursor.parity);
+  __device__ __forceinline__ void release(int stage) const {
+    if (lane() < plan_.sharing_blocks()) arrive_in_block(shared_.empty(stage), split() + lane());
+  }
+
+  struct Step {
+    uint64_t a;
+    uint64_t b;
+  };
+
+  __device__ __forceinline__ Step await_step(int warpgroup, Cursor cursor) const {
+    const uint32_t stage = shared_address(shared_.stage(0)) + cursor.stage * plan_.stage_bytes();
+    wait(shared_.full(cursor.stage), cursor.parity);
+    return {describe_operand(stage + warpgroup * HopperPlan::kWarpgroupRows * kBlockBytes),
+            describe_operand(stage + plan_.loaded_rows * kBlockBytes)};
+  }
+
+  __device__ __forceinline__ static void start(Sums& sums, Step step, bool accumulates) {
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kBlockBytes / 32; ++i) {
-      wgmma<Mma>(sums, a + 2 * i, b + 2 * i, accumulates || i > 0);
+      wgmma<Mma>(sums, step.a + 2 * i, step.b + 2 * i, accumulates || i > 0);
     }
     wgmma_commit();
   }
 
-  __device__ __forceinline__ void multiply(Sums& sums, int warpgroup, Cursor& cursor) const
-    requires(!Mma::kPromotes)
+  __device__ __forceinline__ void multiply(Sums& sums, int warpgroup, Cursor& cursor,
+                                           Writer& writer) const
+    requires(!kPromotes)
   {
     int previous = 0;
 #pragma unroll 1
     for (int byte = 0; byte < k_bytes(); byte += kBlockBytes, cursor.advance(plan_.stages)) {
-      start_step(sums, warpgroup, cursor, byte > 0);
+      start(sums, await_step(warpgroup, cursor), byte > 0);
       // This step stays in flight while the one before it frees its stage.
       wgmma_wait<1>();
       if (byte > 0) release(previous);
       previous = cursor.stage;
+      writer.step();
     }
+    writer.hold_nothing();
     wgmma_wait<0>();
     pin(sums);
     release(previous);
   }
 
   /// While one warpgroup adds, the other has the tensor cores.
-  __device__ __forceinline__ void multiply(Sums& sums, int warpgroup, Cursor& cursor) const
-    requires(Mma::kPromotes)
+  __device__ __forceinline__ void multiply(Sums& sums, int warpgroup, Cursor& cursor, Writer&) const
+    requires(kPromotes)
   {
 #pragma unroll
     for (uint32_t& sum : sums) sum = 0;
+    Step next = await_step(warpgroup, cursor);
 #pragma unroll 1
-    for (int byte = 0; byte < k_bytes(); byte += kBlockBytes, cursor.advance(plan_.stages)) {
+    for (int byte = 0; byte < k_bytes(); byte += kBlockBytes) {
       Sums step;
-      start_step(step, warpgroup, cursor, false);
+      start(step, next, false);
+      const int stage = cursor.stage;
+      cursor.advance(plan_.stages);
+      if (byte + kBlockBytes < k_bytes()) next = await_step(warpgroup, cursor);
       wgmma_wait<0>();
       pin(step);
-      release(cursor.stage);
+      release(stage);
 #pragma unroll
       for (int i = 0; i < kColumns / 2; ++i) {
         sums[i] = __float_as_uint(__uint_as_float(sums[i]) + __uint_as_float(step[i]));
@@ -249,98 +281,24 @@ class Block {
     }
   }
 
-  // A thread holds columns 8 j + 2 (lane % 4) + {0, 1} of rows lane / 4 + {0, 8} of its warp's 16,
-  // in sums[4 j + 2 * (which row) + (which column)].
-
-  __device__ __forceinline__ void subtract_factors(Sums& sums, int warp) const {
-    const uint32_t* rows = row_factors() + 16 * warp + lane() / 4;
-    const uint32_t* columns = column_factors() + lane() % 4 * 2;
-#pragma unroll
-    for (int i = 0; i < kColumns / 2; ++i)
-      sums[i] -= rows[i / 2 % 2 * 8] * columns[i / 4 * 8 + i % 2];
-  }
-
-  template <class Out>
-  __device__ __forceinline__ void store(const Sums& sums, Origin origin, int warp,
-                                        int& buffer) const {
-    constexpr int kChunk = smaller<int>(128 / sizeof(Out), kColumns);
-    const int row = lane() / 4;
-    const int column = lane() % 4 * 2;
-    const RowTerm rows[] = {row_terms()[16 * warp + row], row_terms()[16 * warp + row + 8]};
-#pragma unroll
-    for (int first = 0; first < kColumns; first += kChunk) {
-      char* staging = shared_ + plan_.staging_offset +
-                      (warp * plan_.staging_buffers + buffer) * HopperPlan::kStagingBytes;
-      buffer ^= plan_.staging_buffers - 1;
-      if (plan_.staging_buffers == 2) {
-        ptx::cp_async_bulk_wait_group_read(ptx::n32_t<1>());
-      } else {
-        ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>());
-      }
-      __syncwarp();
-#pragma unroll
-      for (int c = 0; c < kChunk && first + c < kColumns; c += 8) {
-        const auto terms =
-            *reinterpret_cast<const Pack<ColumnTerm, 2>*>(column_terms() + first + c + column);
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          Pack<Out, 2> pair;
-#pragma unroll
-          for (int i = 0; i < 2; ++i) {
-            const auto sum = static_cast<int32_t>(sums[(first + c) / 2 + 2 * half + i]);
-            pair.values[i] = epilogue_.template apply<Out>(sum, rows[half], terms.values[i]);
-          }
-          *reinterpret_cast<Pack<Out, 2>*>(
-              staging + swizzled(row + 8 * half, (c + column) * sizeof(Out))) = pair;
-        }
-      }
-      const Origin corner{origin.row + 16 * warp, origin.column + first, origin.row_class};
-      if (operands_.stores_by_tma) {
-        ptx::fence_proxy_async(ptx::space_shared);
-        __syncwarp();
-        if (lane() == 0) store_box(operands_.out, corner.column * sizeof(Out), corner.row, staging);
-      } else {
-        __syncwarp();
-        store_elements<Out>(staging, corner, smaller(kChunk, kColumns - first));
-      }
+  __device__ __forceinline__ bool join(Sums& sums, int warp) const {
+    if constexpr (kColumns <= HopperPlan::kWidestSplitTile) {
+      using Sum = std::conditional_t<kPromotes, float, uint32_t>;
+      if (warp < plan_.loaded_warps()) return join_splits<Sum>(sums, shared_, plan_, warp, split());
     }
+    return false;
   }
 
-  /// For rows that TMA cannot address, and tiles that do not end where its boxes do.
-  template <class Out>
-  __device__ __forceinline__ void store_elements(const char* staging, Origin corner,
-                                                 int width) const {
-    const int rows = smaller<int64_t>(16, product_.a.count - corner.row);
-#pragma unroll 1
-    for (int c = lane(); c < width && column_of(corner, c) < product_.b.count; c += kWarpSize) {
-#pragma unroll 4
-      for (int r = 0; r < rows; ++r) {
-        product_.out.row<Out>(corner.row + r)[column_of(corner, c)] =
-            *reinterpret_cast<const Out*>(staging + swizzled(r, c * sizeof(Out)));
-      }
-    }
+  /// A cluster's blocks either share operands or split K, so one of these two is 0.
+  __device__ int rank() const { return ptx::get_sreg_cluster_ctarank() - split(); }
+  __device__ int split() const {
+    return kColumns <= HopperPlan::kWidestSplitTile
+               ? ptx::get_sreg_cluster_ctarank() & (plan_.splits - 1)
+               : 0;
   }
-
-  template <class T>
-  __device__ T* at(int offset) const {
-    return reinterpret_cast<T*>(shared_ + offset);
-  }
-  __device__ static int lane() { return threadIdx.x % kWarpSize; }
-  __device__ int rank() const { return ptx::get_sreg_cluster_ctarank(); }
   __device__ int k_bytes() const { return plan_.k_bytes; }
-  __device__ int64_t column_of(Origin origin, int c) const {
-    return (origin.column + c) * plan_.classes + origin.row_class;
-  }
-  __device__ uint64_t* terms_full() const { return at<uint64_t>(plan_.barriers_offset); }
-  __device__ uint64_t* terms_empty() const { return terms_full() + 1; }
-  __device__ uint64_t* full(int stage) const { return terms_full() + 2 + 2 * stage; }
-  __device__ uint64_t* empty(int stage) const { return full(stage) + 1; }
-  __device__ ColumnTerm* column_terms() const { return at<ColumnTerm>(plan_.terms_offset); }
-  __device__ RowTerm* row_terms() const { return at<RowTerm>(plan_.terms_offset + 8 * kColumns); }
-  __device__ uint32_t* column_factors() const { return at<uint32_t>(plan_.factors_offset); }
-  __device__ uint32_t* row_factors() const { return column_factors() + kColumns; }
 
-  char* shared_;
+  SharedMemory<Epilogue, kColumns> shared_;
   const Operands& operands_;
   const Product& product_;
   const HopperPlan& plan_;
@@ -356,11 +314,8 @@ __global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
   extern __shared__ __align__(1024) char shared[];
   const Block<Mma, Epilogue, kColumns> block(shared, operands, product, epilogue);
   block.set_up();
-  // All that came before may overlap the previous kernel; nothing in global memory was touched.
-  gpu::follow_previous_kernel();
 
-  // Only the widest tiles need more than the 168 registers that 384 threads start with.
-  constexpr bool kMovesRegisters = kColumns * (Mma::kPromotes ? 2 : 1) > 192;
+  constexpr bool kMovesRegisters = decltype(block)::kMovesRegisters;
   // The shuffle and the election tell the compiler what is the same across a warp, which keeps
   // addresses and operand descriptions in uniform registers.
   const int warp = __shfl_sync(gpu::kAllLanes, threadIdx.x / kWarpSize, 0);
@@ -407,8 +362,9 @@ void launch_product(const Product& product, const Epilogue& epilogue, const Queu
   if (b.count % plan.classes != 0) {
     operands.b[1] = describe_b(b.count / plan.classes + 1, b.count % plan.classes);
   }
-  operands.stores_by_tma = plan.classes == 1 && kColumns * out_bytes % 128 == 0 &&
-                           product.out.rows_aligned(16) && product.out.length * out_bytes % 16 == 0;
+  operands.stores_by_tma = !kPacksBits<Epilogue> && plan.classes == 1 &&
+                           kColumns * out_bytes % 128 == 0 && product.out.rows_aligned(16) &&
+                           product.out.length * out_bytes % 16 == 0;
   if (operands.stores_by_tma) operands.out = describe_matrix(product.out, 16);
   const gpu::Grid grid{.blocks = plan.blocks,
                        .threads = (1 + plan.warpgroups) * kWarpgroupThreads,
@@ -421,7 +377,7 @@ template <class Mma, class Epilogue, size_t kChoice = 0>
 void run_product(const Product& product, const Epilogue& epilogue, const Queue& queue) {
   if constexpr (kChoice < std::size(HopperPlan::kTileColumns)) {
     constexpr int kColumns = HopperPlan::kTileColumns[kChoice];
-    if constexpr (!Mma::kPromotes || kColumns <= HopperPlan::kWidestFloatTile) {
+    if constexpr (has_hopper_kernel(Mma::kKind, kColumns)) {
       if (product.plan.hopper.tile_columns == kColumns) {
         return launch_product<Mma, Epilogue, kColumns>(product, epilogue, queue);
       }

@@ -64,10 +64,10 @@ bool is_capturing(Any object) {
   return detail::gpu::is_capturing(stream);
 }
 
-void force_tiles(const std::optional<std::tuple<int, int, int, int, int>>& given) {
+void force_tiles(const std::optional<std::tuple<int, int, int, int, int, int>>& given) {
   if (!given) return detail::force_hopper_tiles(nullptr);
-  const auto [warpgroups, columns, down, across, budget] = *given;
-  const detail::HopperTiles tiles{warpgroups, columns, down, across, budget};
+  const auto [warpgroups, columns, down, across, budget, splits] = *given;
+  const detail::HopperTiles tiles{warpgroups, columns, down, across, budget, splits};
   detail::force_hopper_tiles(&tiles);
 }
 

@@ -14,7 +14,7 @@ constexpr DeviceCaps kH100{.cuda = true, .hopper = true, .sm_count = 132};
 
 void expect_within_limits(const ProductShape& shape, const HopperPlan& plan, int sm_count) {
   EXPECT_LE(plan.shared_bytes, HopperPlan::kMaxSharedBytes);
-  EXPECT_LE(plan.tile_columns, shape.float_sums ? HopperPlan::kWidestFloatTile : 256);
+  EXPECT_TRUE(has_hopper_kernel(shape.kind, plan.tile_columns));
   EXPECT_GE(plan.stages, 2);
   EXPECT_LE(plan.stages, HopperPlan::kMaxStages);
   EXPECT_LE(plan.blocks * plan.shared_bytes, sm_count * HopperPlan::kMaxSharedBytes);
@@ -23,6 +23,13 @@ void expect_within_limits(const ProductShape& shape, const HopperPlan& plan, int
   EXPECT_EQ(plan.loaded_rows % (8 * plan.cluster_columns), 0);
   EXPECT_EQ(plan.tile_columns % (8 * plan.cluster_rows), 0);
   EXPECT_GE(plan.loaded_rows, std::min<int64_t>(shape.m, plan.tile_rows()));
+  EXPECT_GE(int64_t{plan.k_bytes} * plan.splits, shape.k_bytes);
+  EXPECT_LE(plan.prefetched_bytes, shape.k_bytes);
+  if (plan.splits > 1) {
+    EXPECT_EQ(plan.clusters, plan.units_down * plan.units_across);
+    EXPECT_EQ(plan.sharing_blocks(), 1);
+    EXPECT_LE(plan.tile_columns, HopperPlan::kWidestSplitTile);
+  }
   EXPECT_EQ(plan.staging_offset % 1024, 0);
   EXPECT_EQ(plan.barriers_offset % 8, 0);
   // wgmma reads a whole tile of a from the last stage, however few rows were loaded.
@@ -33,7 +40,7 @@ void expect_within_limits(const ProductShape& shape, const HopperPlan& plan, int
 void expect_each_tile_once(const ProductShape& shape, const HopperPlan& plan) {
   std::set<std::pair<int, int>> seen;
   for (int unit = 0; unit < plan.units_down * plan.units_across; ++unit) {
-    for (int rank = 0; rank < plan.cluster_blocks(); ++rank) {
+    for (int rank = 0; rank < plan.sharing_blocks(); ++rank) {
       const auto [row, column, row_class] = plan.origin(unit, rank);
       ASSERT_EQ(row % plan.tile_rows() + column % plan.tile_columns, 0);
       if (const int first = column * plan.classes + row_class; row < shape.m && first < shape.n) {
@@ -59,8 +66,9 @@ TEST(HopperPlans, CoverEachElementOnceWithinTheLimits) {
                              size(21),
                              2 << trial % 3,
                              trial % 2 == 0,
-                             trial % 4 == 1,
-                             trial % 7 == 0 ? 4 : 1};
+                             static_cast<ProductKind>(trial / 3 % 3),
+                             trial % 7 == 0 ? 4 : 1,
+                             4 << trial / 9 % 3};
     SCOPED_TRACE(testing::Message() << Dims({shape.m, shape.n, shape.k_bytes}));
     DeviceCaps caps = kH100;
     caps.sm_count = trial % 5 == 0 ? 15 : 132;

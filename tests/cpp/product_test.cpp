@@ -62,8 +62,10 @@ TEST_P(Quant, ABlockReusesItsStagesAndStagingAcrossTiles) {
   constexpr Shape kShape{260, 64 * 90, 272};
   const TensorView a = put(std::vector<int8_t>(kShape.m * kShape.k, 2), {kShape.m, kShape.k});
   const TensorView b = put(std::vector<int8_t>(kShape.n * kShape.k, -3), {kShape.n, kShape.k});
-  for (const detail::HopperTiles tiles :
-       {detail::HopperTiles{2, 64, 2, 1, 112 * 1024}, {1, 48, 1, 2}}) {
+  for (const detail::HopperTiles tiles : {detail::HopperTiles{2, 64, 2, 1, 112 * 1024},
+                                          {1, 48, 1, 2},
+                                          {1, 192, 1, 1},
+                                          {2, 128, 1, 1, 200 * 1024, 2}}) {
     const TensorView out = poisoned<int32_t>({kShape.m, kShape.n});
     detail::force_hopper_tiles(&tiles);
     run(quant::int_mm_workspace, quant::int_mm, {a, b.transposed(), out});
@@ -129,6 +131,33 @@ TEST_P(Bits, DistancesAndDotProductsOfCodes) {
     EXPECT_EQ(get<int16_t>(dots), sums<int16_t>({m, n, bytes}, [&](auto i, auto j) {
                 return 8 - 2 * differing(i, j);
               }));
+  }
+}
+
+TEST_P(Bits, ScalesAndThresholds) {
+  for (const auto [m, n, bytes] : kShapes) {
+    const auto a = random_integers<uint8_t>(m * bytes, 0, 255);
+    const auto b = random_integers<uint8_t>(n * bytes, 0, 255, 1);
+    const auto dots = sums<int32_t>(
+        {m, n, bytes}, [&](auto i, auto j) { return 8 - 2 * std::popcount<uint8_t>(a[i] ^ b[j]); });
+    const auto scale = random_integers<float>(n, -9, 9);
+    const auto threshold = random_integers<int32_t>(n, -9, 9);
+    const int64_t pitch = (n + 7) / 8;
+    std::vector<float> scaled(m * n);
+    std::vector<uint8_t> packed(m * pitch);
+    for (int64_t i = 0; i < m * n; ++i) {
+      const int64_t column = i % n;
+      scaled[i] = scale[column] * static_cast<float>(dots[i] + 1);
+      if (dots[i] >= threshold[column]) packed[i / n * pitch + column / 8] |= 128 >> column % 8;
+    }
+
+    bits::MatmulPackedArgs args{put(a, {m, bytes}),      put(b, {n, bytes}), 8 * bytes,
+                                poisoned<float>({m, n}), put(scale),         put(scale)};
+    run(bits::matmul_packed_workspace, bits::matmul_packed, args);
+    EXPECT_EQ(get<float>(args.out), scaled);
+    args = {args.a, args.b, args.k, poisoned<uint8_t>({m, pitch}), {}, {}, put(threshold)};
+    run(bits::matmul_packed_workspace, bits::matmul_packed, args);
+    EXPECT_EQ(get<uint8_t>(args.out), packed);
   }
 }
 

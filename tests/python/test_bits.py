@@ -116,13 +116,60 @@ def test_hamming_on_any_shape_and_layout(backend, m, n, width, layout):
     assert_same_bits(backend.get(actual), distances(a, b))
 
 
-@pytest.mark.parametrize("columns", [16, 32, 48, 64, 96, 128, 192, 256])
-def test_every_hopper_tile(hopper, rng, columns):
-    a, b = random_codes(rng, 300, 2100), random_codes(rng, 3 * columns + 8, 2100)
-    rabbet._C.force_hopper_tiles((2, columns, 2, 1, 227 * 1024))
-    for dtype in ("int16", "int32", "float64"):
-        actual = matmul_packed(hopper.put(a), hopper.put(b), 2100, out_dtype=dtype)
-        assert (hopper.get(actual) == 2100 - 2 * distances(a, b)).all()
+def check_epilogues(backend, rng, m, n, k):
+    a, b = random_codes(rng, m, k), random_codes(rng, n, k)
+    dot = k - 2 * distances(a, b).astype(np.int64)
+    codes = backend.put(a), backend.put(b), k
+
+    # Products of these are exact in float64, which then rounds to float32 once, as an fma does.
+    scale, bias = rng.uniform(0.5, 2, (2, n)).astype(np.float32)
+    for dtype in filter(backend.holds, FLOATS):
+        terms = {"scale": backend.put(scale), "bias": backend.put(-bias)}
+        actual = backend.get(matmul_packed(*codes, out_dtype=dtype, **terms))
+        assert_same_bits(actual, round_to((scale * dot - bias).astype(np.float32), dtype))
+
+    threshold, flip = rng.integers(-9, 9, n, dtype=np.int32), rng.random(n) < 0.5
+    out, check_guards = backend.guarded((m, (n + 7) // 8), "uint8")
+    matmul_packed(*codes, threshold=backend.put(threshold), flip=backend.put(flip), out=out)
+    check_guards()
+    assert_same_bits(backend.get(out), np.packbits((dot >= threshold) != flip, axis=-1))
+
+
+@given(m=st.integers(0, 200), n=st.integers(0, 600), k=st.integers(0, 1100))
+def test_epilogues_on_any_shape(backend, m, n, k):
+    check_epilogues(backend, np.random.default_rng(k), m, n, k)
+
+
+def test_epilogues_with_several_tiles_a_block(backend, rng):
+    check_epilogues(backend, rng, 1100, 4128, 128)
+
+
+def test_scale_or_bias_alone_and_thresholds_out_of_reach(backend):
+    codes = backend.put([[255]], "uint8"), backend.put([[255], [1], [0], [15]], "uint8"), 8
+    half = backend.put([0.5] * 4, "float32")
+    for terms, expected in [
+        ({"scale": half}, [4, -3, -4, 0]),
+        ({"bias": half}, [8.5, -5.5, -7.5, 0.5]),
+    ]:
+        assert backend.get(matmul_packed(*codes, out_dtype="float32", **terms)).tolist() == [
+            expected
+        ]
+    threshold = backend.put([2**31 - 1, -(2**31), -8, 1], "int32")
+    assert backend.get(matmul_packed(*codes, threshold=threshold)).item() == 0b01100000
+    flip = backend.put([True] * 4, "bool")
+    assert backend.get(matmul_packed(*codes, threshold=threshold, flip=flip)).item() == 0b10010000
+
+
+@pytest.mark.parametrize("columns", [32, 64, 128, 256])
+@pytest.mark.parametrize(("m", "tiles_across", "k"), [(300, 3, 2100), (1030, 17, 100)])
+def test_every_hopper_tile(hopper, rng, columns, m, tiles_across, k):
+    n = tiles_across * columns + 8
+    a, b = random_codes(rng, m, k), random_codes(rng, n, k)
+    rabbet._C.force_hopper_tiles((2, columns, 2, 1, 227 * 1024, 1))
+    for dtype in ("int16", "int32"):
+        actual = matmul_packed(hopper.put(a), hopper.put(b), k, out_dtype=dtype)
+        assert (hopper.get(actual) == k - 2 * distances(a, b)).all()
+    check_epilogues(hopper, rng, m, n, k)
 
 
 @pytest.mark.parametrize("width", [97, 2**21])
@@ -141,7 +188,12 @@ def test_padding_is_not_masked(backend):
 
 
 CODES = np.zeros((2, 4), np.uint8)
+ONES, ZEROS = np.ones(2, np.float32), np.zeros(2, np.int32)
 TOO_WIDE = np.broadcast_to(np.uint8(0), (2**20, 2**21 + 1))
+
+
+def with_terms(**terms):
+    return matmul_packed(CODES, CODES, 32, **terms)
 
 
 @pytest.mark.parametrize(
@@ -164,6 +216,42 @@ TOO_WIDE = np.broadcast_to(np.uint8(0), (2**20, 2**21 + 1))
             lambda: matmul_packed(*[np.zeros((1, 4096), np.uint8)] * 2, 32_768, out_dtype="int16"),
             ValueError,
             "matmul_packed: k is 32768; expected at most 32767",
+        ),
+        (
+            lambda: with_terms(flip=ONES > 0),
+            ValueError,
+            "matmul_packed: flip is given without threshold",
+        ),
+        (
+            lambda: with_terms(scale=ONES),
+            ValueError,
+            "matmul_packed: scale is given, but the result is int32",
+        ),
+        (
+            lambda: with_terms(bias=ONES, threshold=ZEROS),
+            ValueError,
+            "matmul_packed: bias is given with threshold",
+        ),
+        (
+            lambda: with_terms(bias=ONES, threshold=ZEROS, out_dtype="float32"),
+            ValueError,
+            "matmul_packed: bias is given with threshold",
+        ),
+        (
+            lambda: with_terms(threshold=ZEROS, out_dtype="int16"),
+            ValueError,
+            "matmul_packed: out_dtype is int16",
+        ),
+        (
+            lambda: with_terms(threshold=ONES),
+            TypeError,
+            "matmul_packed: threshold has dtype float32",
+        ),
+        (lambda: with_terms(threshold=ZEROS[:1]), ValueError, "matmul_packed: threshold has shape"),
+        (
+            lambda: with_terms(threshold=ZEROS, flip=ZEROS),
+            TypeError,
+            "matmul_packed: flip has dtype int32",
         ),
         (lambda: hamming(CODES, CODES[:, :3]), ValueError, r"hamming: b has shape \(2, 3\)"),
         (lambda: hamming(CODES[0], CODES), ValueError, r"hamming: a has shape \(4,\)"),

@@ -64,7 +64,10 @@ def test_sums_of_one_sign(torch_backend, rng, m, n, k):
 def test_every_hopper_tile(hopper, rng, columns):
     a, weight = (encode(rng.normal(0, 30, (rows, 400))) for rows in (200, 70 * columns + 4))
     for tiles in [(1, columns, 1, 2), (2, columns, 2, 1)]:
-        rabbet._C.force_hopper_tiles((*tiles, 227 * 1024))
+        rabbet._C.force_hopper_tiles((*tiles, 227 * 1024, 1))
+        check_product(hopper, a, weight)
+    if columns <= 128:
+        rabbet._C.force_hopper_tiles((2, columns, 1, 1, 227 * 1024, 2))
         check_product(hopper, a, weight)
 
 

@@ -81,9 +81,24 @@ def test_bit_exact_on_any_shape(backend, m, n, k, zero):
 @pytest.mark.parametrize("columns", [16, 32, 48, 64, 96, 128, 192, 256])
 def test_every_hopper_tile(hopper, rng, columns):
     for warpgroups, cluster in itertools.product([1, 2], [(1, 1), (2, 1), (1, 2)]):
-        rabbet._C.force_hopper_tiles((warpgroups, columns, *cluster, 227 * 1024))
+        rabbet._C.force_hopper_tiles((warpgroups, columns, *cluster, 227 * 1024, 1))
         check(hopper, rng, 9, 2 * columns + 151, 300, ["float16"])
         check(hopper, rng, 330, 23 * columns + 8, 1040, ["bfloat16"], zero_points=True)
+
+
+@pytest.mark.parametrize("columns", [16, 48, 128])
+@pytest.mark.parametrize("splits", [2, 4])
+def test_k_split_between_blocks(hopper, rng, columns, splits):
+    for warpgroups, m, k in [(1, 1, 16), (1, 33, 1040), (2, 150, 2000), (1, 3, 1020)]:
+        rabbet._C.force_hopper_tiles((warpgroups, columns, 1, 1, 227 * 1024, splits))
+        check(hopper, rng, m, 2 * columns + 40, k, ["bfloat16"], zero_points=m == 33)
+
+
+@pytest.mark.parametrize("columns", [192, 256])
+@pytest.mark.parametrize("k", [16, 400, 1040])
+def test_results_that_wait_for_the_next_tile(hopper, rng, columns, k):
+    rabbet._C.force_hopper_tiles((2, columns, 2, 1, 227 * 1024, 1))
+    check(hopper, rng, 650, 45 * columns + 8, k, ["bfloat16", "float32"], zero_points=k == 400)
 
 
 @pytest.mark.parametrize("k", [1, 7, 120, 126, 252])
@@ -229,3 +244,12 @@ def test_bad_input_writes_nothing(framework, change, error, message):
     with pytest.raises(error, match=f"^rabbet.quant.scaled_mm: .*{message}"):
         scaled_mm(**arguments, out=out)
     assert (framework.get(out) == 7).all()
+
+
+@pytest.mark.parametrize("start", range(4))
+def test_rows_at_every_offset_and_of_every_tail(backend, rng, start):
+    for k in range(31, 53):
+        values = rng.integers(-128, 128, start + 9 * k, dtype=np.int8)
+        a, exact = backend.put(values)[start:].reshape(9, k), values[start:].reshape(9, k)
+        expected = exact.astype(np.int32) @ exact.astype(np.int32).T
+        assert_same_bits(backend.get(int_mm(a, a.T)), expected)

@@ -47,12 +47,31 @@ nb::object matmul(Any a, Any b, Any zero) {
   return call.run(args, bits::matmul_workspace, bits::matmul);
 }
 
-nb::object matmul_packed(Any a, Any b, Any k, Any out_dtype, Any out) {
+nb::object matmul_packed(Any a, Any b, Any k, Any out_dtype, Any scale, Any bias, Any threshold,
+                         Any flip, Any out) {
   Call call("rabbet.bits.matmul_packed");
-  bits::MatmulPackedArgs args{call.input("a", a), call.input("b", b), call.integer("k", k), {}};
+  bits::MatmulPackedArgs args{call.input("a", a),
+                              call.input("b", b),
+                              call.integer("k", k),
+                              {},
+                              call.optional_input("scale", scale),
+                              call.optional_input("bias", bias),
+                              call.optional_input("threshold", threshold),
+                              call.optional_input("flip", flip)};
+  const int64_t n = last_size(args.b.shape, 1);
+  constexpr auto kNumbers = detail::kFloats | DType::kInt16 | DType::kInt32;
   const DType dtype =
-      call.dtype("out_dtype", out_dtype, detail::kFloats | DType::kInt16 | DType::kInt32);
-  call.result(args.out, with_last(args.a.shape, last_size(args.b.shape, 1)), dtype, out);
+      call.dtype("out_dtype", out_dtype, args.threshold ? kNumbers | DType::kUInt8 : kNumbers);
+  if (args.threshold) {
+    // int32 is the default, which a caller need not override; a scale or bias gets its own error.
+    if (dtype != DType::kInt32 && dtype != DType::kUInt8 && !args.scale && !args.bias) {
+      throw ValueError(call.op(), "out_dtype is ", dtype,
+                       ", but with threshold the result is bits; expected uint8 or the default.");
+    }
+    call.result(args.out, with_last(args.a.shape, detail::ceil_div(n, 8)), DType::kUInt8, out);
+  } else {
+    call.result(args.out, with_last(args.a.shape, n), dtype, out);
+  }
   return call.run(args, bits::matmul_packed_workspace, bits::matmul_packed);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <variant>
 
 #include "core/backend.h"
 #include "ops/bits/math.h"
@@ -25,13 +26,20 @@ struct UnpackProblem {
   bool big_endian;
 };
 
+using BitEpilogue = std::variant<DistanceEpilogue, ScaledDotEpilogue, ThresholdEpilogue>;
+
 RABBET_DECLARE_KERNELS(void pack(const PackProblem& problem, const Queue& queue);
                        void unpack(const UnpackProblem& problem, const Queue& queue);
-                       void bit_product(const Product& product, const DistanceEpilogue& epilogue,
+                       void bit_product(const Product& product, const BitEpilogue& epilogue,
                                         const Queue& queue);)
 
+namespace gpu {
+/// Fills the epilogue's popcounts.
+void count_bits(const Product& product, const DistanceEpilogue& distance, const Queue& queue);
+}  // namespace gpu
+
 namespace sm90 {
-void bit_product(const Product& product, const DistanceEpilogue& epilogue, const Queue& queue);
+void bit_product(const Product& product, const BitEpilogue& epilogue, const Queue& queue);
 }
 
 }  // namespace rabbet::detail

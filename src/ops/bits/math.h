@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/dtypes.h"
+#include "product/per_index.h"
 
 namespace rabbet::detail {
 
@@ -30,7 +31,7 @@ RABBET_HOST_DEVICE int bit_of(int index, bool big_endian) { return big_endian ? 
 /// The CPU counts differing bits directly. Tensor cores count common ones, and there the distance
 /// is popcount(a) + popcount(b) - 2 * sum.
 struct DistanceEpilogue {
-  using Outputs = TypeList<int32_t, int16_t, BFloat16, Float16, float, double>;
+  using Outputs = TypeList<int32_t, int16_t, float>;
   using RowTerm = int32_t;
   using ColumnTerm = int32_t;
 
@@ -49,7 +50,55 @@ struct DistanceEpilogue {
 
   template <class Out>
   [[nodiscard]] RABBET_HOST_DEVICE Out apply(int32_t sum, RowTerm row, ColumnTerm column) const {
-    return static_cast<Out>(static_cast<Compute<Out>>(row + column + sum_factor * sum));
+    return static_cast<Out>(row + column + sum_factor * sum);
+  }
+};
+
+/// out = fma(scale, the integer above, bias), in float32.
+struct ScaledDotEpilogue : DistanceEpilogue {
+  using Outputs = TypeList<BFloat16, Float16, float, double>;
+  struct alignas(16) ColumnTerm {
+    int32_t offset;
+    float scale;
+    float bias;
+  };
+
+  PerIndex<float> scale;
+  PerIndex<float> bias;
+
+  [[nodiscard]] RABBET_HOST_DEVICE ColumnTerm column(int64_t n) const {
+    return {DistanceEpilogue::column(n), scale[n], bias[n]};
+  }
+
+  template <class Out>
+  [[nodiscard]] RABBET_HOST_DEVICE Out apply(int32_t sum, RowTerm row, ColumnTerm column) const {
+    const auto dot = DistanceEpilogue::apply<float>(sum, row, column.offset);
+    return static_cast<Out>(__builtin_fmaf(column.scale, dot, column.bias));
+  }
+};
+
+/// A bit for whether the integer above reaches the column's threshold, or with its flip falls
+/// short.
+struct ThresholdEpilogue : DistanceEpilogue {
+  using Outputs = TypeList<bool>;
+  struct ColumnTerm {
+    int32_t sign;
+    int32_t offset;
+  };
+
+  PerIndex<int32_t> threshold;
+  PerIndex<uint8_t> flip;
+
+  [[nodiscard]] RABBET_HOST_DEVICE ColumnTerm column(int64_t n) const {
+    // Past every dot product, and far from overflowing.
+    constexpr int32_t kFar = 1 << 28;
+    const int32_t bound = smaller(larger(threshold[n], -kFar), kFar) - DistanceEpilogue::column(n);
+    return flip[n] != 0 ? ColumnTerm{1, -bound} : ColumnTerm{-1, bound - 1};
+  }
+
+  [[nodiscard]] RABBET_HOST_DEVICE int32_t margin(int32_t sum, RowTerm row,
+                                                  ColumnTerm column) const {
+    return column.sign * (row + sum_factor * sum) + column.offset;
   }
 };
 

@@ -61,24 +61,53 @@ PackProblem stage_signs(Frame& frame, const TensorView& x, int64_t zero, BitOrde
           .big_endian = bitorder == BitOrder::kBig};
 }
 
-struct Distances {
-  Product product;
-  DistanceEpilogue epilogue;
-
-  /// out = offset + factor * hamming(a, b).
-  Distances(Frame& frame, const Rows& a, const Rows& b, const TensorView& out, int64_t offset,
-            int32_t factor)
-      : product(make_product(frame, a, b, frame.rows_output(out))),
-        epilogue{static_cast<int32_t>(offset), factor, factor, nullptr, nullptr} {
+/// The product of two sets of codes, of which an epilogue sees offset + factor * hamming(a, b).
+class Distances {
+ public:
+  Distances(Frame& frame, const Rows& a, const Rows& b, int64_t offset, int32_t factor)
+      : frame_(frame),
+        a_(a),
+        b_(b),
+        distance_{static_cast<int32_t>(offset), factor, factor, nullptr, nullptr} {
     if (!frame.caps().cuda) return;
-    epilogue.sum_factor = -2 * factor;
-    epilogue.a_popcounts = frame.take<int32_t>(a.count);
-    epilogue.b_popcounts = frame.take<int32_t>(b.count);
+    distance_.sum_factor = -2 * factor;
+    distance_.a_popcounts = frame.take<int32_t>(a.count);
+    distance_.b_popcounts = frame.take<int32_t>(b.count);
+  }
+
+  void as_numbers(const TensorView& out, const Strided& scale = {}, const Strided& bias = {},
+                  bool is_scaled = false) {
+    if (is_scaled || !kUnscaledOutputs.contains(out.dtype)) {
+      choose(ScaledDotEpilogue{distance_, {scale, 1}, {bias, 0}}, out);
+    } else {
+      choose(distance_, out);
+    }
+  }
+
+  void as_bits(const TensorView& out, const Strided& threshold, const Strided& flip) {
+    choose(ThresholdEpilogue{distance_, {threshold, 0}, {flip, 0}}, out);
   }
 
   void operator()(const Queue& queue) const {
-    RABBET_KERNEL(queue.caps, bit_product)(product, epilogue, queue);
+    RABBET_KERNEL(queue.caps, bit_product)(product_, epilogue_, queue);
   }
+
+ private:
+  static constexpr DTypeSet kUnscaledOutputs =
+      DTypeSet(DType::kInt16) | DType::kInt32 | DType::kFloat32;
+
+  template <class Epilogue>
+  void choose(const Epilogue& epilogue, const TensorView& out) {
+    epilogue_ = epilogue;
+    product_ = make_product<Epilogue>(frame_, ProductKind::kBits, a_, b_, frame_.rows_output(out));
+  }
+
+  Frame& frame_;
+  Rows a_;
+  Rows b_;
+  DistanceEpilogue distance_;
+  Product product_ = {};
+  BitEpilogue epilogue_;
 };
 
 Checker check_codes(const char* op, const TensorView& a, const TensorView& b) {
@@ -95,13 +124,41 @@ Checker check_codes(const char* op, const TensorView& a, const TensorView& b) {
   return check;
 }
 
-size_t compare_codes(const char* op, const TensorView& a, const TensorView& b,
-                     const TensorView& out, int64_t offset, int32_t factor, const Context* ctx) {
-  Frame frame(op, a.device, ctx);
-  if (out.numel() == 0) return frame.run([](const Queue&) {});
+Distances stage_codes(Frame& frame, const TensorView& a, const TensorView& b, int64_t offset,
+                      int32_t factor) {
   const Rows a_rows = frame.rows_input(a, operand_alignment(frame));
   const Rows b_rows = frame.rows_input(b, operand_alignment(frame));
-  return frame.run(Distances(frame, a_rows, b_rows, out, offset, factor));
+  return {frame, a_rows, b_rows, offset, factor};
+}
+
+void check_epilogue(const char* op, const Checker& check, const MatmulPackedArgs& args) {
+  const int64_t n = args.b.shape[0];
+  if (args.flip && !args.threshold) {
+    throw ValueError(op, "flip is given without threshold; expected both, or threshold alone.");
+  }
+  for (const auto& [name, view] : {std::pair{"scale", &args.scale}, {"bias", &args.bias}}) {
+    if (!*view) continue;
+    if (args.threshold) {
+      throw ValueError(
+          op, name, " is given with threshold; expected one of them: fold it into the threshold.");
+    }
+    if (!kFloats.contains(args.out.dtype)) {
+      throw ValueError(op, name, " is given, but the result is ", args.out.dtype,
+                       "; expected a float out_dtype.");
+    }
+    check.input(name, **view, kFloats, {n});
+  }
+  if (args.threshold) {
+    check.input("threshold", *args.threshold, DType::kInt32, {n});
+    if (args.flip) check.input("flip", *args.flip, DType::kBool, {n});
+    return check.output("out", args.out, DType::kUInt8, with_last(args.a.shape, ceil_div(n, 8)));
+  }
+  check.output("out", args.out, kFloats | DType::kInt16 | DType::kInt32,
+               with_last(args.a.shape, n));
+  if (args.out.dtype == DType::kInt16 && args.k > INT16_MAX) {
+    throw ValueError(op, "k is ", args.k, "; expected at most ", INT16_MAX,
+                     " for an int16 result.");
+  }
 }
 
 size_t size_or_run(const PackArgs& args, const Context* ctx) {
@@ -154,7 +211,8 @@ size_t size_or_run(const MatmulArgs& args, const Context* ctx) {
   PackProblem b = stage_signs(frame, args.b.transposed(), args.zero, BitOrder::kLittle);
   a.out = frame.take_rows(DType::kUInt8, args.out.numel() / n, ceil_div(k, 8), 16);
   b.out = frame.take_rows(DType::kUInt8, n, ceil_div(k, 8), 16);
-  const Distances distances(frame, a.out, b.out, args.out, k, -2);
+  Distances distances(frame, a.out, b.out, k, -2);
+  distances.as_numbers(args.out);
   return frame.run([&](const Queue& queue) {
     if (k > 0) {
       RABBET_KERNEL(queue.caps, pack)(a, queue);
@@ -168,20 +226,34 @@ size_t size_or_run(const MatmulPackedArgs& args, const Context* ctx) {
   constexpr const char* kOp = "rabbet.bits.matmul_packed";
   const Checker check = check_codes(kOp, args.a, args.b);
   check_bits_fit(kOp, args.k, "a", args.a);
-  check.output("out", args.out, kFloats | DType::kInt16 | DType::kInt32,
-               with_last(args.a.shape, args.b.shape[0]));
-  if (args.out.dtype == DType::kInt16 && args.k > INT16_MAX) {
-    throw ValueError(kOp, "k is ", args.k, "; expected at most ", INT16_MAX,
-                     " for an int16 result.");
+  check_epilogue(kOp, check, args);
+
+  Frame frame(kOp, args.a.device, ctx);
+  if (args.out.numel() == 0) return frame.run([](const Queue&) {});
+  Distances distances = stage_codes(frame, args.a, args.b, args.k, -2);
+  const auto stage = [&](const std::optional<TensorView>& view) {
+    return view ? frame.strided_input(*view) : Strided{};
+  };
+  if (args.threshold) {
+    const Strided threshold = stage(args.threshold);
+    distances.as_bits(args.out, threshold, stage(args.flip));
+  } else {
+    const Strided scale = stage(args.scale);
+    distances.as_numbers(args.out, scale, stage(args.bias), args.scale || args.bias);
   }
-  return compare_codes(kOp, args.a, args.b, args.out, args.k, -2, ctx);
+  return frame.run(distances);
 }
 
 size_t size_or_run(const HammingArgs& args, const Context* ctx) {
   constexpr const char* kOp = "rabbet.bits.hamming";
   const Checker check = check_codes(kOp, args.a, args.b);
   check.output("out", args.out, DType::kInt32, with_last(args.a.shape, args.b.shape[0]));
-  return compare_codes(kOp, args.a, args.b, args.out, 0, 1, ctx);
+
+  Frame frame(kOp, args.a.device, ctx);
+  if (args.out.numel() == 0) return frame.run([](const Queue&) {});
+  Distances distances = stage_codes(frame, args.a, args.b, 0, 1);
+  distances.as_numbers(args.out);
+  return frame.run(distances);
 }
 
 }  // namespace

@@ -92,8 +92,8 @@ struct BitKernel : ByteSums {
 
 }  // namespace
 
-void bit_product(const Product& product, const DistanceEpilogue& epilogue, const Queue& /*queue*/) {
-  CpuProduct<BitKernel, DistanceEpilogue>(product, epilogue).run();
+void bit_product(const Product& product, const BitEpilogue& epilogue, const Queue& /*queue*/) {
+  std::visit([&](const auto& chosen) { CpuProduct<BitKernel>(product).run(chosen); }, epilogue);
 }
 
 }  // namespace rabbet::detail::RABBET_TARGET

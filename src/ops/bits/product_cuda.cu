@@ -1,12 +1,9 @@
-// The 1-bit product for any GPU from sm_80, and the popcounts that both GPU paths need.
+// The 1-bit product for any GPU from sm_80.
 #include "ops/bits/kernels.h"
 #include "product/portable.cuh"
-#include "product/row_sums.cuh"
 
 namespace rabbet::detail::gpu {
 namespace {
-
-constexpr int kThreads = 256;
 
 struct BitMma {
   __device__ static void mma(uint32_t (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
@@ -17,28 +14,13 @@ struct BitMma {
   }
 };
 
-/// The rows of a, then those of b, in one launch.
-__global__ void __launch_bounds__(kThreads)
-    popcounts_kernel(Rows a, Rows b, DistanceEpilogue epilogue, int team) {
-  const int64_t index = global_thread() / team;
-  const bool in_a = index < a.count;
-  const Rows rows = in_a ? a : b;
-  const int64_t row = in_a ? index : index - a.count;
-  const int32_t sum = sum_row(rows, row, team, [](uint32_t word) { return __popc(word); });
-  if (row < rows.count && threadIdx.x % team == 0) {
-    (in_a ? epilogue.a_popcounts : epilogue.b_popcounts)[row] = sum;
-  }
-}
-
 }  // namespace
 
-void bit_product(const Product& product, const DistanceEpilogue& epilogue, const Queue& queue) {
-  const int team = team_for_rows(product.a.length);
-  launch(popcounts_kernel,
-         {ceil_div((product.a.count + product.b.count) * team, kThreads), kThreads}, queue.stream,
-         product.a, product.b, epilogue, team);
+void bit_product(const Product& product, const BitEpilogue& epilogue, const Queue& queue) {
+  count_bits(product, std::visit([](const DistanceEpilogue& base) { return base; }, epilogue),
+             queue);
   if (product.plan.path == ProductPath::kHopper) return sm90::bit_product(product, epilogue, queue);
-  run_product<BitMma>(product, epilogue, queue);
+  std::visit([&](const auto& chosen) { run_product<BitMma>(product, chosen, queue); }, epilogue);
 }
 
 }  // namespace rabbet::detail::gpu

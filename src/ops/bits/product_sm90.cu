@@ -7,12 +7,13 @@ namespace {
 
 struct BitMma : IntegerMma {
   static constexpr char kWgmma[] = "k256.s32.b1.b1.and.popc";
+  static constexpr ProductKind kKind = ProductKind::kBits;
 };
 
 }  // namespace
 
-void bit_product(const Product& product, const DistanceEpilogue& epilogue, const Queue& queue) {
-  run_product<BitMma>(product, epilogue, queue);
+void bit_product(const Product& product, const BitEpilogue& epilogue, const Queue& queue) {
+  std::visit([&](const auto& chosen) { run_product<BitMma>(product, chosen, queue); }, epilogue);
 }
 
 }  // namespace rabbet::detail::sm90

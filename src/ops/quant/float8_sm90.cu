@@ -5,11 +5,12 @@
 namespace rabbet::detail::sm90 {
 namespace {
 
-/// The tensor cores keep only about 14 bits of a float8 sum, which a long sum of one sign outgrows.
+/// The tensor cores keep only about 14 bits of a float8 sum, which a long sum of one sign outgrows,
+/// so the main loop adds each step to float32 totals.
 struct Float8Mma {
   static constexpr char kWgmma[] = "k32.f32.e4m3.e4m3";
   static constexpr char kSigns[] = ", 1, 1";
-  static constexpr bool kPromotes = true;
+  static constexpr ProductKind kKind = ProductKind::kFloat8;
 };
 
 }  // namespace

@@ -85,7 +85,9 @@ class Operands {
   [[nodiscard]] const Rows& b() const { return b_; }
 
   Product product(Frame& frame, const TensorView& out, bool has_factors) const {
-    return make_product(frame, a_, b_, frame.rows_output(out), has_factors, classes_);
+    const ProductKind kind = a_.dtype == DType::kInt8 ? ProductKind::kInt8 : ProductKind::kFloat8;
+    return make_product<ScaledEpilogue>(frame, kind, a_, b_, frame.rows_output(out), has_factors,
+                                        classes_);
   }
 
  private:

@@ -69,7 +69,7 @@ struct MatrixTile {
 }  // namespace
 
 void int8_product(const Product& product, const ScaledEpilogue& epilogue) {
-  CpuProduct<Int8Kernel, ScaledEpilogue, MatrixTile>(product, epilogue).run();
+  CpuProduct<Int8Kernel, MatrixTile>(product).run(epilogue);
 }
 
 }  // namespace rabbet::detail::amx

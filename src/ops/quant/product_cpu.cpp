@@ -102,7 +102,7 @@ struct Float8Kernel {
 
 void float8_product(const Product& product, const Float8Epilogue& epilogue,
                     const Queue& /*queue*/) {
-  CpuProduct<Float8Kernel, Float8Epilogue>(product, epilogue).run();
+  CpuProduct<Float8Kernel>(product).run(epilogue);
 }
 
 void int8_product(const Product& product, const ScaledEpilogue& epilogue,
@@ -112,7 +112,7 @@ void int8_product(const Product& product, const ScaledEpilogue& epilogue,
     return amx::int8_product(product, epilogue);
   }
 #endif
-  CpuProduct<Int8Kernel, ScaledEpilogue>(product, epilogue).run();
+  CpuProduct<Int8Kernel>(product).run(epilogue);
 }
 
 void int8_row_sums(const RowSumsProblem& problem, const Queue& /*queue*/) {

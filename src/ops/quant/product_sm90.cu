@@ -8,6 +8,7 @@ namespace {
 
 struct Int8Mma : IntegerMma {
   static constexpr char kWgmma[] = "k32.s32.s8.s8";
+  static constexpr ProductKind kKind = ProductKind::kInt8;
 };
 
 constexpr int kThreads = 256;

@@ -8,5 +8,17 @@ CALLS = [
     Call("unpack", lambda x: bits.unpack(x, 125, "float32"), CODES[:1]),
     Call("matmul", bits.matmul, (FLOAT, ((40, 5), "float32"))),
     Call("matmul_packed", lambda a, b: bits.matmul_packed(a, b, 128, out_dtype="int16"), CODES),
+    Call(
+        "scaled_bits",
+        lambda a, b, scale, bias: bits.matmul_packed(
+            a, b, 128, out_dtype="float16", scale=scale, bias=bias
+        ),
+        (*CODES, ((7,), "float32"), ((7,), "float32")),
+    ),
+    Call(
+        "threshold",
+        lambda a, b, threshold: bits.matmul_packed(a, b, 128, threshold=threshold),
+        (*CODES, ((7,), "int32")),
+    ),
     Call("hamming", bits.hamming, CODES),
 ]

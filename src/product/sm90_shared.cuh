@@ -1,0 +1,67 @@
+// The Hopper kernel's tensor maps, and the parts of its shared memory, where the plan puts them.
+#pragma once
+
+#include "cuda/tma.cuh"
+#include "product/product.h"
+#include "rabbet/detail/launch.cuh"
+
+namespace rabbet::detail::sm90 {
+
+using gpu::kWarpSize;
+
+struct Operands {
+  CUtensorMap a;
+  /// A row of these is `classes` rows of b. The second also has the last, partial one, and is only
+  /// as wide as that; the classes that are in it read from there.
+  CUtensorMap b[2];
+  CUtensorMap out;
+  bool stores_by_tma;
+};
+
+__device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
+
+template <class Epilogue, int kColumns>
+class SharedMemory {
+  using RowTerm = typename Epilogue::RowTerm;
+  using ColumnTerm = typename Epilogue::ColumnTerm;
+  static_assert(sizeof(RowTerm) <= 4, "as lay_out_hopper reserves");
+
+ public:
+  __device__ SharedMemory(char* base, const HopperPlan& plan) : base_(base), plan_(plan) {}
+
+  __device__ char* stage(int index) const { return base_ + index * plan_.stage_bytes(); }
+  __device__ char* staging(int warp, int buffer) const {
+    return at<char>(plan_.staging_offset) +
+           (warp * plan_.staging_buffers + buffer) * HopperPlan::kStagingBytes;
+  }
+
+  __device__ char* inbox() const { return at<char>(plan_.inbox_offset); }
+
+  __device__ uint64_t* terms_full() const { return at<uint64_t>(plan_.barriers_offset); }
+  __device__ uint64_t* terms_empty() const { return terms_full() + 1; }
+  __device__ uint64_t* inbox_full() const { return terms_full() + 2; }
+  __device__ uint64_t* full(int stage) const { return terms_full() + 3 + 2 * stage; }
+  __device__ uint64_t* empty(int stage) const { return full(stage) + 1; }
+
+  /// Of the tile that the terms are for.
+  __device__ HopperPlan::Origin& origin() const {
+    return *at<HopperPlan::Origin>(plan_.origin_offset);
+  }
+  __device__ ColumnTerm* column_terms() const { return at<ColumnTerm>(plan_.terms_offset); }
+  __device__ RowTerm* row_terms() const {
+    return reinterpret_cast<RowTerm*>(column_terms() + kColumns);
+  }
+  __device__ uint32_t* column_factors() const { return at<uint32_t>(plan_.factors_offset); }
+  __device__ uint32_t* row_factors() const { return column_factors() + kColumns; }
+
+ private:
+  template <class T>
+  __device__ T* at(int offset) const {
+    return reinterpret_cast<T*>(base_ + offset);
+  }
+
+  char* base_;
+  const HopperPlan& plan_;
+};
+
+}  // namespace rabbet::detail::sm90
