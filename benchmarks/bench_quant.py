@@ -37,6 +37,7 @@ OTHER_SHAPES = [
     (3001, 28672, 3584),
 ]
 UNALIGNED_SHAPES = [(m, n, 3420) for m in (1, 128, 512, 4096) for n in (1280, 13656)]
+UNALIGNED_SHAPES += [(m, 1280, 3421) for m in (1, 512, 4096)]
 CPU_SHAPES = [(1, 4096, 4096), (512, 4096, 4096)]
 
 

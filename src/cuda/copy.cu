@@ -4,6 +4,7 @@
 
 #include "core/copy.h"
 #include "core/dtypes.h"
+#include "core/layout.h"
 #include "cuda/overlap.cuh"
 #include "cuda/scalar.cuh"
 
@@ -78,6 +79,38 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
+/// Rows from anywhere to multiples of 16 bytes, as the products stage them: a thread stores 16
+/// bytes, which it shifts together from aligned words.
+__global__ void __launch_bounds__(kThreads)
+    align_rows_kernel(const __grid_constant__ CopyPlan plan, int64_t row_bytes) {
+  const auto [row, piece] = divide(global_thread(), ceil_div(row_bytes, 16));
+  follow_previous_kernel();
+  if (row >= plan.rows.size) return;
+  const char* from = plan.from + row * plan.rows.from_stride + 16 * piece;
+  char* to = plan.to + row * plan.rows.to_stride + 16 * piece;
+  const int skew = reinterpret_cast<uintptr_t>(from) % 4;
+  const int left = smaller<int64_t>(row_bytes - 16 * piece, 20);
+  if (left < (skew == 0 ? 16 : 20)) {
+    char bytes[16] = {};
+#pragma unroll
+    for (int i = 0; i < 16 && i < left; ++i) bytes[i] = from[i];
+#pragma unroll
+    for (int i = 0; i < 16 && i < left; ++i) to[i] = bytes[i];
+    return;
+  }
+  const auto* aligned = reinterpret_cast<const uint32_t*>(from - skew);
+  const uint32_t words[] = {aligned[0], aligned[1], aligned[2], aligned[3],
+                            skew == 0 ? 0 : aligned[4]};
+  const auto joined = [&](int i) { return __funnelshift_r(words[i], words[i + 1], 8 * skew); };
+  *reinterpret_cast<uint4*>(to) = {joined(0), joined(1), joined(2), joined(3)};
+}
+
+bool only_aligns_rows(const CopyPlan& plan) {
+  return plan.batch_size == 1 && plan.columns.from_stride == plan.unit_bytes &&
+         plan.columns.to_stride == plan.unit_bytes && is_aligned(plan.to, 16) &&
+         plan.rows.to_stride % 16 == 0;
+}
+
 int ceil_log2(int64_t value) { return std::bit_width(static_cast<uint64_t>(value - 1)); }
 
 template <class Unit>
@@ -98,6 +131,12 @@ void launch_copy(const CopyPlan& plan, const Queue& queue) {
 
 void copy_tiles(const CopyPlan& plan, const Queue& queue) {
   if (plan.unit_bytes == 16) return launch_copy<uint4>(plan, queue);
+  if (only_aligns_rows(plan)) {
+    const int64_t row_bytes = plan.columns.size * plan.unit_bytes;
+    const int64_t blocks = ceil_div(plan.rows.size * ceil_div(row_bytes, 16), kThreads);
+    return launch(align_rows_kernel, starting_early({blocks, kThreads}, queue), queue.stream, plan,
+                  row_bytes);
+  }
   visit_size(plan.unit_bytes, [&]<class Unit>(Unit) { launch_copy<Unit>(plan, queue); });
 }
 
