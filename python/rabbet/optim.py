@@ -1,8 +1,26 @@
-"""Optimizers that replace those of `torch.optim`, with one pass over memory a step."""
+"""Optimizers that replace those of `torch.optim`, with one pass over memory a step.
 
-from collections.abc import Callable as _Callable
+They take torch's arguments and give its numbers up to rounding, and state dicts cross in both
+directions. `foreach`, `fused` and `capturable` are accepted and ignored. `differentiable=True` is a
+`ValueError`; a sparse gradient, or one not of its parameter's dtype, is a `TypeError`.
+
+After one plain step has made the state, `step()` can be captured in a CUDA graph, and a replay
+reads an `lr` that is a tensor on the GPU anew. `torch.amp.GradScaler` works without a wait.
+
+Each also takes these, for all of its groups together:
+
+    max_grad_norm: Clip by the 2-norm of all gradients, inside the step; `.grad` stays as it is.
+        The norm is left in `grad_norm`, and a step whose norm is not finite is skipped.
+    ema_decay: Keep a moving average of each parameter in `state[p]["ema"]`. See `ema_weights()`.
+    precision: For 16-bit parameters, which are always computed in float32. "native" keeps 16-bit
+        state and rounds to nearest; "master" keeps float32 state and master weights; "stochastic"
+        keeps 16-bit state, and rounds it and the parameter at random, without bias.
+    seed: For "stochastic". PyTorch's generators are not used.
+"""
+
 from collections.abc import Iterable as _Iterable
 from typing import Any as _Any
+from typing import ClassVar as _ClassVar
 
 from rabbet import _C, _torch_hook
 
@@ -10,51 +28,106 @@ _torch_hook.require_torch("rabbet.optim")
 
 import torch as _torch  # noqa: E402
 
-__all__ = ["AdamW"]
+from rabbet import _optimizer  # noqa: E402
 
-_ADAMW = "rabbet.optim.AdamW"
-_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+__all__ = ["SGD", "Adam", "AdamW"]
 
-# torch's AdamW looks these up in the groups of a state dict that it loads.
-_TORCH_OPTIONS = {
-    "foreach": None,
-    "capturable": False,
-    "differentiable": False,
-    "fused": None,
-    "decoupled_weight_decay": True,
-}
+_Number = float | _torch.Tensor
 
 
-def _check_options(group: dict[str, _Any]) -> None:
-    if group["differentiable"]:
-        raise ValueError(f"{_ADAMW}: differentiable is True; expected False.")
-    lr = group["lr"]
-    if isinstance(lr, _torch.Tensor) and lr.numel() != 1:
-        raise ValueError(f"{_ADAMW}: lr has shape {tuple(lr.shape)}; expected one element.")
-    for name in ("lr", "eps", "weight_decay"):
-        if not group[name] >= 0:
-            raise ValueError(f"{_ADAMW}: {name} is {group[name]}; expected 0 or more.")
-    betas = group["betas"]
-    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-        raise ValueError(f"{_ADAMW}: betas is {betas}; expected two values in [0, 1).")
+def _counter(value: float, param: _torch.Tensor) -> _torch.Tensor:
+    return _torch.full((), value, dtype=_torch.float32, device=param.device)
 
 
-class AdamW(_torch.optim.Optimizer):
-    """`torch.optim.AdamW`, with the same arguments, numbers (up to rounding) and state dict.
+class Adam(_optimizer.Optimizer):
+    """`torch.optim.Adam`, with the extras that `rabbet.optim` describes."""
 
-    16-bit parameters keep 16-bit state, are computed in float32 and rounded once. After one plain
-    step has made the state, `step()` can be captured in a CUDA graph, and a replay reads an `lr`
-    that is a tensor on the GPU anew.
-
-    `foreach`, `fused` and `capturable` are accepted and ignored. `differentiable=True` is a
-    `ValueError`; a sparse gradient, or one not of its parameter's dtype, is a `TypeError`.
-    """
+    _OP = "rabbet.optim.Adam"
+    _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+    _REQUIRED = ("lr", "betas", "eps", "weight_decay")
+    _OPTIONAL: _ClassVar[_optimizer.Group] = {
+        "amsgrad": False,
+        "maximize": False,
+        "foreach": None,
+        "capturable": False,
+        "differentiable": False,
+        "fused": None,
+        "decoupled_weight_decay": False,
+    }
 
     def __init__(
         self,
         params: _Iterable[_Any],
-        lr: float | _torch.Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
+        lr: _Number = 1e-3,
+        betas: tuple[_Number, _Number] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        ema_decay: float | None = None,
+        precision: _optimizer.Precision = "native",
+        seed: int = 0,
+    ) -> None:
+        del foreach, capturable, fused
+        options = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "differentiable": differentiable,
+            "decoupled_weight_decay": decoupled_weight_decay,
+        }
+        super().__init__(params, options, max_grad_norm, ema_decay, precision, seed)
+
+    def _check_group(self, group: _optimizer.Group) -> None:
+        super()._check_group(group)
+        self._check_number("eps", group["eps"])
+        betas = group["betas"]
+        expected = f"{self._OP}: betas is {betas}; expected two values in [0, 1)."
+        if not hasattr(betas, "__len__") or len(betas) != 2:
+            raise ValueError(expected)
+        for beta in betas:
+            self._check_number("betas", beta, signed=True)
+            if not 0 <= beta < 1:
+                raise ValueError(expected)
+
+    def _start_rule(
+        self, param: _torch.Tensor, group: _optimizer.Group, own: _optimizer.State
+    ) -> None:
+        if own.get("step") is None:
+            own["step"] = _counter(0, param)
+        for name in self._MOMENTS if group["amsgrad"] else self._MOMENTS[:2]:
+            if own.get(name) is None:
+                own[name] = self._zeros(name, param)
+
+    def _lacks(self, own: _optimizer.State) -> list[str]:
+        needed = ("step", *self._MOMENTS[:2])
+        missing = [name for name in needed if name not in own]
+        return missing if len(missing) < len(needed) else []
+
+    def _step_in_cpp(self) -> _Any:
+        return _C.adam_step(self._OP, self)
+
+
+class AdamW(Adam):
+    """`torch.optim.AdamW`, with the extras that `rabbet.optim` describes."""
+
+    _OP = "rabbet.optim.AdamW"
+
+    def __init__(
+        self,
+        params: _Iterable[_Any],
+        lr: _Number = 1e-3,
+        betas: tuple[_Number, _Number] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
@@ -64,65 +137,118 @@ class AdamW(_torch.optim.Optimizer):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        ema_decay: float | None = None,
+        precision: _optimizer.Precision = "native",
+        seed: int = 0,
     ) -> None:
         del foreach, capturable, fused
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "amsgrad": amsgrad,
-            "maximize": maximize,
-            **_TORCH_OPTIONS,
-            "differentiable": differentiable,
-        }
-        _check_options(defaults)
-        super().__init__(params, defaults)
-
-    def add_param_group(self, param_group: dict[str, _Any]) -> None:
-        if isinstance(param_group, dict):
-            _check_options(self.defaults | param_group)
-        super().add_param_group(param_group)
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize=maximize,
+            decoupled_weight_decay=True,
+            differentiable=differentiable,
+            max_grad_norm=max_grad_norm,
+            ema_decay=ema_decay,
+            precision=precision,
+            seed=seed,
+        )
 
     def __setstate__(self, state: dict[str, _Any]) -> None:
-        # load_state_dict ends here too. Whatever can fail comes before anything is replaced.
-        for group in state["param_groups"]:
-            for name, value in {"amsgrad": False, "maximize": False, **_TORCH_OPTIONS}.items():
-                group.setdefault(name, value)
-            for index, param in enumerate(group["params"]):
-                own = state["state"].get(param, {})
-                for name in _MOMENTS:
-                    if name in own and own[name].shape != param.shape:
-                        raise ValueError(
-                            f"{_ADAMW}: {name} of parameter {index} has shape "
-                            f"{tuple(own[name].shape)}; expected {tuple(param.shape)}."
-                        )
-                if "step" in own:
-                    # torch may keep it on the host or as a number; ours counts on the device.
-                    own["step"] = _torch.as_tensor(own["step"]).to(
-                        param.device, _torch.float32, copy=True
-                    )
         super().__setstate__(state)
+        # As in torch, Adam's state dict does not turn this into Adam.
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True
 
-    def _state_of(self, param: _torch.Tensor, amsgrad: bool) -> dict[str, _torch.Tensor]:
-        own: dict[str, _torch.Tensor] = self.state[param]
-        if "step" not in own:
-            own["step"] = _torch.zeros((), dtype=_torch.float32, device=param.device)
-        for name in _MOMENTS if amsgrad else _MOMENTS[:2]:
-            if name not in own:
-                own[name] = _torch.zeros_like(param, memory_format=_torch.preserve_format)
-        return own
 
-    def step(self, closure: _Callable[[], _Any] | None = None) -> _Any:
-        """Update every parameter that has a gradient, and return what `closure` returns."""
-        loss = None
-        if closure is not None:
-            with _torch.enable_grad():
-                loss = closure()
-        self._update()
-        return loss
+class SGD(_optimizer.Optimizer):
+    """`torch.optim.SGD`, with the extras that `rabbet.optim` describes.
 
-    @_torch.compiler.disable
-    def _update(self) -> None:
-        with _torch.no_grad():
-            _C.adamw_step(self.param_groups, self.state, self._state_of)
+    With dampening or stochastic rounding, each parameter's state also has a `step`.
+    """
+
+    _OP = "rabbet.optim.SGD"
+    _MOMENTS = ("momentum_buffer",)
+    _REQUIRED = ("lr", "momentum", "dampening", "weight_decay")
+    _OPTIONAL: _ClassVar[_optimizer.Group] = {
+        "nesterov": False,
+        "maximize": False,
+        "foreach": None,
+        "differentiable": False,
+        "fused": None,
+    }
+
+    def __init__(
+        self,
+        params: _Iterable[_Any],
+        lr: _Number = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: _Number = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        ema_decay: float | None = None,
+        precision: _optimizer.Precision = "native",
+        seed: int = 0,
+    ) -> None:
+        del foreach, capturable, fused
+        options = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+            "maximize": maximize,
+            "differentiable": differentiable,
+        }
+        super().__init__(params, options, max_grad_norm, ema_decay, precision, seed)
+
+    def _check_group(self, group: _optimizer.Group) -> None:
+        super()._check_group(group)
+        momentum, dampening = group["momentum"], group["dampening"]
+        self._check_number("momentum", momentum)
+        self._check_number("dampening", dampening, signed=True)
+        if group["nesterov"] and (momentum == 0 or dampening != 0):
+            raise ValueError(
+                f"{self._OP}: nesterov is set, with momentum {momentum} and dampening "
+                f"{dampening}; expected momentum above 0 and no dampening."
+            )
+
+    def _start_rule(
+        self, param: _torch.Tensor, group: _optimizer.Group, own: _optimizer.State
+    ) -> None:
+        # A buffer's first step is not dampened. Only the device knows whether a step was skipped,
+        # so a counter there says which is the first.
+        started = own.get("momentum_buffer") is not None
+        if group["momentum"] != 0 and not started:
+            own["momentum_buffer"] = self._zeros("momentum_buffer", param)
+            own.pop("step", None)
+        dampens = group["momentum"] != 0 and group["dampening"] != 0
+        if (dampens or self.precision == "stochastic") and own.get("step") is None:
+            own["step"] = _counter(started, param)
+
+    def state_dict(self) -> dict[str, _Any]:
+        """As in torch, where a momentum buffer that has seen no step does not exist."""
+
+        def drop_unstarted(_optimizer: object, saved: dict[str, _Any]) -> None:
+            for index, own in saved["state"].items():
+                if isinstance(own, dict) and own.get("step") == 0:
+                    unstarted = ("step", "momentum_buffer")
+                    saved["state"][index] = {k: v for k, v in own.items() if k not in unstarted}
+
+        with self.register_state_dict_post_hook(drop_unstarted, prepend=True):
+            return super().state_dict()
+
+    def _step_in_cpp(self) -> _Any:
+        return _C.sgd_step(self._OP, self)

@@ -2,9 +2,8 @@
 
 #include <algorithm>
 #include <bit>
-#include <vector>
+#include <numeric>
 
-#include "core/check.h"
 #include "core/frame.h"
 #include "cuda/device.h"
 #include "rabbet/detail/multi_tensor_cpu.h"
@@ -26,95 +25,32 @@ bool fills_its_memory(const TensorView& view) {
   return true;
 }
 
-bool runs_in_place(std::span<const ListInfo> lists, size_t index) {
-  const TensorView& first = lists[0].tensors[index];
-  if (first.numel() == 0) return true;
-  for (const ListInfo& list : lists) {
-    const TensorView& view = list.tensors[index];
-    if (!is_aligned(view.data, alignment_of(view.dtype))) return false;
-    for (int axis = 0; axis < first.ndim(); ++axis) {
-      if (first.shape[axis] > 1 && view.strides[axis] != first.strides[axis]) return false;
-    }
-  }
-  return fills_its_memory(first);
+constexpr auto kAlignmentMasks = [] {
+  std::array<uint8_t, kDTypeCount> masks{};
+  for (int code = 0; code < kDTypeCount; ++code)
+    masks[code] = alignment_of(static_cast<DType>(code)) - 1;
+  return masks;
+}();
+
+bool is_element_aligned(const auto& view) {
+  return (reinterpret_cast<uintptr_t>(view.data) & kAlignmentMasks[static_cast<int>(view.dtype)]) ==
+         0;
 }
 
-size_t run_staged(const char* op, std::span<const ListInfo> lists, size_t index, const Context* ctx,
-                  FunctionRef<void(Batch)> run) {
-  const TensorView& first = lists[0].tensors[index];
-  Frame frame(op, first.device, ctx);
-  Entry entry{static_cast<int64_t>(index), first.numel(), {}};
-  for (size_t i = 0; i < lists.size(); ++i) {
-    const TensorView& view = lists[i].tensors[index];
-    if (!lists[i].writes) {
-      entry.data[i] = const_cast<void*>(frame.dense_input(view));
-    } else {
-      entry.data[i] = lists[i].reads ? frame.dense_in_place(view) : frame.dense_output(view);
-    }
-  }
-  return frame.run([&](const Queue&) { run({&entry, 1}); });
+TensorRef ref_to(const TensorView& view) {
+  // A view that is not well formed gets no data, which sends it to the checks.
+  if (view.strides.size() != view.ndim()) return {};
+  return {view.data,   view.shape.begin(), view.strides.begin(),
+          view.device, view.ndim(),        view.dtype};
 }
 
-/// Finds repeats in a list without allocating for each tensor, as std::unordered_set would.
-class AddressSet {
- public:
-  explicit AddressSet(size_t most) : slots_(std::bit_ceil(2 * most + 1)) {}
+DType widened(DType dtype) { return is_16_bit(dtype) ? DType::kFloat32 : dtype; }
 
-  /// Returns whether `address` was already inserted with this generation, which is never 0.
-  bool insert(const void* address, int64_t generation) {
-    constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
-    for (size_t at = reinterpret_cast<uintptr_t>(address) * kGoldenRatio >> 32;; ++at) {
-      Slot& slot = slots_[at & (slots_.size() - 1)];
-      if (slot.generation != generation) {
-        slot = {address, generation};
-        return false;
-      }
-      if (slot.address == address) return true;
-    }
-  }
-
- private:
-  struct Slot {
-    const void* address;
-    int64_t generation;
-  };
-  std::vector<Slot> slots_;
-};
-
-void check_partner(const Checker& check, const ListInfo& list, int64_t index, DTypeSet dtypes,
-                   const Dims& shape) {
-  if (list.writes) {
-    check.output({list.name, index}, list.tensors[index], dtypes, shape);
-  } else {
-    check.input({list.name, index}, list.tensors[index], dtypes, shape);
-  }
-}
-
-template <class DTypesOf>
-void check_each(const char* op, std::span<const ListInfo> lists, const DTypesOf& dtypes_of) {
-  for (const ListInfo& list : lists) check_length(op, list.name, list.tensors.size(), lists[0]);
-  for (int64_t index = 0; index < std::ssize(lists[0].tensors); ++index) {
-    const TensorView& first = lists[0].tensors[index];
-    const Checker check(op, {lists[0].name, index}, first);
-    for (size_t i = 0; i < lists.size(); ++i) {
-      check_partner(check, lists[i], index, dtypes_of(i, first.dtype), first.shape);
-    }
-  }
-}
-
-void check_runnable(const char* op, std::span<const ListInfo> lists, const Context& ctx) {
-  for (const ListInfo& list : lists) {
-    for (int64_t index = 0; index < std::ssize(list.tensors); ++index) {
-      const TensorView& view = list.tensors[index];
-      if (view.device != ctx.device) {
-        throw ValueError(op, ArgName(list.name, index), " is on ", view.device,
-                         ", but the context is on ", ctx.device, "; expected one device.");
-      }
-      if (view.data == nullptr && view.numel() > 0) {
-        throw ValueError(op, ArgName(list.name, index), " has null data; expected memory.");
-      }
-    }
-  }
+DTypeSet partner_dtypes(Match match, DType first, DType own) {
+  if (match == Match::kSame) return first;
+  if (match == Match::kWide) return widened(first);
+  if (match == Match::kAny) return own;
+  return kFloats.contains(first) ? kFloats : DTypeSet(first);
 }
 
 DType real_part(DType dtype) {
@@ -122,107 +58,321 @@ DType real_part(DType dtype) {
   return dtype == DType::kComplex128 ? DType::kFloat64 : dtype;
 }
 
+/// The row's views with their axes in the order of the first one's strides, so that only those that
+/// differ from it are copied.
+std::vector<TensorView> in_memory_order(const Row& row, int list_count) {
+  const TensorView& first = *row.views[0];
+  std::vector<int> axes(first.ndim());
+  std::iota(axes.begin(), axes.end(), 0);
+  std::ranges::stable_sort(axes, std::greater(), [&](int axis) { return first.strides[axis]; });
+  std::vector<TensorView> views(list_count);
+  for (int list = 0; list < list_count; ++list) {
+    const TensorView* view = row.views[list];
+    if (view == nullptr) continue;
+    views[list] = *view;
+    for (int place = 0; place < first.ndim(); ++place) {
+      views[list].shape[place] = view->shape[axes[place]];
+      views[list].strides[place] = view->strides[axes[place]];
+    }
+  }
+  return views;
+}
+
+void check_equal_lengths(const char* op, const char* name, size_t length, const char* first_name,
+                         size_t first_length) {
+  if (length != first_length) {
+    throw ValueError(op, name, " has length ", length, ", but ", first_name, " has length ",
+                     first_length, "; expected equal lengths.");
+  }
+}
+
+void check_counter(const Checker& check, ArgName name, const TensorView& counter) {
+  check.input(name, counter, DType::kFloat32);
+  check.one_aligned_element(name, counter);
+}
+
 }  // namespace
 
-void check_length(const char* op, const char* name, size_t length, const ListInfo& first) {
-  if (length != first.tensors.size()) {
-    throw ValueError(op, name, " has length ", length, ", but ", first.name, " has length ",
-                     first.tensors.size(), "; expected equal lengths.");
+ListPlan::AddressSet::AddressSet(size_t most) : slots_(most == 0 ? 0 : std::bit_ceil(2 * most)) {
+  addresses_.reserve(most);
+}
+
+bool ListPlan::AddressSet::repeats(const void* address) {
+  constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
+  addresses_.push_back(address);
+  const auto newest = static_cast<uint32_t>(addresses_.size());
+  for (size_t at = (reinterpret_cast<uintptr_t>(address) >> 2) * kGoldenRatio >> 32;; ++at) {
+    uint32_t& slot = slots_[at & (slots_.size() - 1)];
+    if (slot <= forgotten_) {
+      slot = newest;
+      return false;
+    }
+    if (addresses_[slot - 1] == address) {
+      addresses_.pop_back();
+      forgotten_ = newest - 1;
+      return !repeats(address);
+    }
   }
+}
+
+ListPlan::ListPlan(const char* op, std::span<const ListRole> roles, DTypeSet dtypes, size_t count)
+    : op_(op),
+      list_count_(static_cast<int>(roles.size())),
+      converts_(roles.back().dtype == Match::kAnyFloat),
+      dtypes_(dtypes),
+      count_(count),
+      written_(std::ranges::any_of(roles, &ListRole::writes) ? count : 0) {
+  std::ranges::copy(roles, roles_);
+  for (int list = list_count_ - 1; list >= 0; --list) {
+    if (roles_[list].writes) first_written_ = list;
+  }
+}
+
+bool ListPlan::add_if_regular(int64_t index, const RefRow& row) {
+  const TensorRef& first = *row.refs[0];
+  bool regular = dtypes_.contains(first.dtype) && first.data != nullptr;
+  Entry entry{index, 1, {first.data}, nullptr};
+  for (int axis = first.ndim - 1; axis >= 0; --axis) {
+    regular &=
+        first.shape[axis] == 1 || (first.shape[axis] > 1 && first.strides[axis] == entry.numel);
+    entry.numel *= first.shape[axis];
+  }
+  if (!regular || !is_element_aligned(first)) return false;
+
+  for (int list = 1; list < list_count_; ++list) {
+    if (row.refs[list] == nullptr) continue;
+    const TensorRef& ref = *row.refs[list];
+    if (ref.data == nullptr || ref.ndim != first.ndim || ref.device != first.device ||
+        !is_element_aligned(ref) ||
+        !partner_dtypes(roles_[list].dtype, first.dtype, ref.dtype).contains(ref.dtype)) {
+      return false;
+    }
+    for (int axis = 0; axis < first.ndim; ++axis) {
+      if (ref.shape[axis] != first.shape[axis]) return false;
+      if (ref.strides[axis] != first.strides[axis] && first.shape[axis] != 1) return false;
+    }
+    entry.data[list] = ref.data;
+  }
+  if (const TensorRef* counter = row.counter) {
+    if (counter->data == nullptr || counter->ndim != 0 || counter->dtype != DType::kFloat32 ||
+        counter->device != first.device || !is_element_aligned(*counter)) {
+      return false;
+    }
+    entry.counter = static_cast<float*>(counter->data);
+  }
+  append(entry, first.device, first.dtype,
+         converts_ ? row.refs[list_count_ - 1]->dtype : first.dtype, true);
+  return true;
+}
+
+bool ListPlan::check(int64_t index, const Row& row) {
+  const TensorView& first = *row.views[0];
+  const Checker check(op_, {roles_[0].name, index}, first);
+  bool in_place = true;
+  for (int list = 0; list < list_count_; ++list) {
+    if (row.views[list] == nullptr) continue;
+    const TensorView& view = *row.views[list];
+    const ListRole& role = roles_[list];
+    const ArgName name(role.name, index);
+    const DTypeSet dtypes =
+        list == 0 ? dtypes_ : partner_dtypes(role.dtype, first.dtype, view.dtype);
+    role.writes ? check.output(name, view, dtypes, first.shape)
+                : check.input(name, view, dtypes, first.shape);
+    if (view.data == nullptr && view.numel() > 0 && without_memory_.name == nullptr) {
+      without_memory_ = name;
+    }
+    in_place &= is_element_aligned(view);
+    for (int axis = 0; axis < first.ndim(); ++axis) {
+      in_place &= first.shape[axis] == 1 || view.strides[axis] == first.strides[axis];
+    }
+  }
+  if (row.counter != nullptr) check_counter(check, {"steps", index}, *row.counter);
+  return first.numel() == 0 || (in_place && fills_its_memory(first));
+}
+
+ListPlan::Part& ListPlan::new_part(Device device, DType dtype, DType last_dtype) {
+  if (std::ranges::find(devices_, device) == devices_.end()) {
+    device_caps(op_, device);
+    devices_.push_back(device);
+  }
+  return parts_.emplace_back(Part{device, dtype, last_dtype});
+}
+
+ListPlan::Part& ListPlan::part_for(Device device, DType dtype, DType last_dtype) {
+  const auto fits = [&](size_t place) {
+    const Part& part = parts_[place];
+    return part.device == device && part.dtype == dtype && part.last_dtype == last_dtype &&
+           part.staged.empty();
+  };
+  if (last_part_ < open_parts_ || last_part_ >= parts_.size() || !fits(last_part_)) {
+    for (last_part_ = open_parts_; last_part_ < parts_.size() && !fits(last_part_);) ++last_part_;
+    if (last_part_ == parts_.size()) {
+      new_part(device, dtype, last_dtype).entries.reserve(open_parts_ == 0 ? count_ - size_ : 0);
+    }
+  }
+  return parts_[last_part_];
+}
+
+ListPlan::Part& ListPlan::append(const Entry& entry, Device device, DType dtype, DType last_dtype,
+                                 bool in_place) {
+  // The second update of a tensor must see the first.
+  if (first_written_ >= 0 && entry.numel > 0 && written_.repeats(entry.data[first_written_])) {
+    open_parts_ = parts_.size();
+  }
+  Part& part = in_place ? part_for(device, dtype, last_dtype) : new_part(device, dtype, last_dtype);
+  part.entries.push_back(entry);
+  ++size_;
+  chunks_ += ceil_div(entry.numel, kChunkElements);
+  return part;
+}
+
+void ListPlan::add(int64_t index, const Row& row) {
+  TensorRef refs[kMaxLists + 1];
+  RefRow borrowed;
+  Entry entry{index, row.views[0]->numel(), {}, nullptr};
+  for (int list = 0; list < list_count_; ++list) {
+    if (row.views[list] == nullptr) continue;
+    borrowed.refs[list] = &(refs[list] = ref_to(*row.views[list]));
+    entry.data[list] = row.views[list]->data;
+  }
+  if (row.counter != nullptr) {
+    borrowed.counter = &(refs[kMaxLists] = ref_to(*row.counter));
+    entry.counter = static_cast<float*>(row.counter->data);
+  }
+  if (add_if_regular(index, borrowed)) return;
+
+  const bool in_place = check(index, row);
+  const TensorView& first = *row.views[0];
+  const DType last_dtype = converts_ ? row.views[list_count_ - 1]->dtype : first.dtype;
+  Part& part = append(entry, first.device, first.dtype, last_dtype, in_place);
+  if (in_place) return;
+  part.staged = in_memory_order(row, list_count_);
+  workspace_bytes_ =
+      larger(workspace_bytes_, run_staged(part, nullptr, [](const TypedBatch&, const Queue&) {}));
+}
+
+void ListPlan::add_lists(std::span<const TensorList> lists) {
+  for (int list = 0; list < list_count_; ++list)
+    check_length(roles_[list].name, lists[list].size());
+  for (int64_t index = 0; index < std::ssize(lists[0]); ++index) {
+    Row row;
+    for (int list = 0; list < list_count_; ++list) row.views[list] = &lists[list][index];
+    add(index, row);
+  }
+}
+
+void ListPlan::check_length(const char* name, size_t length) const {
+  check_equal_lengths(op_, name, length, roles_[0].name, count_);
+}
+
+void ListPlan::check_shared_scalar(const char* name, const TensorView& scalar) const {
+  const Checker check(op_, name, scalar);
+  check.one_aligned_element(name, scalar);
+  check.input(name, scalar, kFloats);
+  for (const Part& part : parts_) {
+    if (part.device == scalar.device) continue;
+    throw ValueError(op_, name, " is on ", scalar.device, ", but ",
+                     ArgName(roles_[0].name, part.entries[0].index), " is on ", part.device,
+                     "; expected one device.");
+  }
+}
+
+void ListPlan::check_memory() const {
+  if (without_memory_.name != nullptr) {
+    throw ValueError(op_, without_memory_, " has null data; expected memory.");
+  }
+}
+
+void ListPlan::check_context(const Context& ctx) const {
+  for (const Part& part : parts_) {
+    if (part.device == ctx.device) continue;
+    throw ValueError(op_, ArgName(roles_[0].name, part.entries[0].index), " is on ", part.device,
+                     ", but the context is on ", ctx.device, "; expected one device.");
+  }
+  check_memory();
+  detail::check_context(op_, ctx, ctx.device, workspace_bytes_);
+}
+
+void ListPlan::view_complex_as_real() {
+  for (Part& part : parts_) {
+    if (!kComplexes.contains(part.dtype)) continue;
+    part.dtype = part.last_dtype = real_part(part.dtype);
+    for (Entry& entry : part.entries) entry.numel *= 2;
+  }
+}
+
+size_t ListPlan::run_staged(const Part& part, const Context* ctx,
+                            FunctionRef<void(const TypedBatch&, const Queue&)> kernel) const {
+  Frame frame(op_, part.device, ctx);
+  Entry entry = part.entries[0];
+  for (int list = 0; list < list_count_; ++list) {
+    const TensorView& view = part.staged[list];
+    if (view.data == nullptr && view.ndim() == 0) continue;
+    if (!roles_[list].writes) {
+      entry.data[list] = const_cast<void*>(frame.dense_input(view));
+    } else {
+      entry.data[list] = roles_[list].reads ? frame.dense_in_place(view) : frame.dense_output(view);
+    }
+  }
+  return frame.run(
+      [&](const Queue& queue) { kernel({{&entry, 1}, part.dtype, part.last_dtype}, queue); });
+}
+
+void ListPlan::run(const Context& ctx,
+                   FunctionRef<void(const TypedBatch&, const Queue&)> kernel) const {
+  if (parts_.empty()) return;
+  check_memory();
+  const gpu::DeviceGuard guard(ctx.device);
+  const Queue queue{device_caps(op_, ctx.device), ctx.stream};
+  for (const Part& part : parts_) {
+    if (part.device != ctx.device) continue;
+    if (part.staged.empty()) {
+      kernel({part.entries, part.dtype, part.last_dtype}, queue);
+    } else {
+      run_staged(part, &ctx, kernel);
+    }
+  }
+}
+
+void check_length(const char* op, const char* name, size_t length, const ListInfo& first) {
+  check_equal_lengths(op, name, length, first.name, first.tensors.size());
 }
 
 void check_steps(const char* op, const char* name, TensorList counters, const ListInfo& first) {
   check_length(op, name, counters.size(), first);
   for (int64_t index = 0; index < std::ssize(counters); ++index) {
-    const Checker check(op, {first.name, index}, first.tensors[index]);
-    check.input({name, index}, counters[index], DType::kFloat32);
-    check.one_aligned_element({name, index}, counters[index]);
-  }
-}
-
-void check_shared_scalar(const char* op, const char* name, const TensorView& scalar,
-                         const ListInfo& first) {
-  Checker(op, name, scalar).one_aligned_element(name, scalar);
-  for (int64_t index = 0; index < std::ssize(first.tensors); ++index) {
-    Checker(op, {first.name, index}, first.tensors[index]).input(name, scalar, kFloats);
+    check_counter(Checker(op, {first.name, index}, first.tensors[index]), {name, index},
+                  counters[index]);
   }
 }
 
 void check_typed_lists(const char* op, std::span<const ListInfo> lists, const DType* dtypes) {
-  check_each(op, lists, [&](size_t list, DType) { return DTypeSet(dtypes[list]); });
-}
-
-void check_lists(const char* op, std::span<const ListInfo> lists, DTypeSet dtypes, bool converts) {
-  check_each(op, lists, [&](size_t list, DType first) {
-    if (list == 0) return dtypes;
-    return converts && kFloats.contains(first) ? kFloats : DTypeSet(first);
-  });
+  for (const ListInfo& list : lists) {
+    check_length(op, list.name, list.tensors.size(), lists[0]);
+    for (int64_t index = 0; index < std::ssize(list.tensors); ++index) {
+      const TensorView& view = list.tensors[index];
+      Checker(op, list.name, view).input({list.name, index}, view, *dtypes);
+    }
+    ++dtypes;
+  }
 }
 
 size_t for_each_batch(const char* op, std::span<const ListInfo> lists, const Context* ctx,
                       FunctionRef<void(Batch)> run) {
-  const size_t count = lists[0].tensors.size();
-  std::vector<bool> staged(count);
-  size_t bytes = 0;
-  for (size_t index = 0; index < count; ++index) {
-    const Device device = lists[0].tensors[index].device;
-    if (index == 0 || device != lists[0].tensors[index - 1].device) device_caps(op, device);
-    staged[index] = !runs_in_place(lists, index);
-    if (staged[index]) bytes = larger(bytes, run_staged(op, lists, index, nullptr, run));
+  if (lists[0].tensors.empty()) return 0;
+  ListRole roles[kMaxLists];
+  TensorList tensors[kMaxLists];
+  for (size_t i = 0; i < lists.size(); ++i) {
+    roles[i] = {lists[i].name, lists[i].reads, lists[i].writes, Match::kAny};
+    tensors[i] = lists[i].tensors;
   }
-  if (ctx == nullptr || count == 0) return bytes;
-  check_runnable(op, lists, *ctx);
-  check_context(op, *ctx, ctx->device, bytes);
-
-  const gpu::DeviceGuard guard(ctx->device);
-  const auto written = std::ranges::find_if(lists, &ListInfo::writes);
-  AddressSet pending(written == lists.end() ? 0 : count);
-  int64_t generation = 1;
-  std::vector<Entry> batch;
-  batch.reserve(count);
-  for (size_t index = 0; index < count; ++index) {
-    const int64_t numel = lists[0].tensors[index].numel();
-    if (written != lists.end() && numel > 0 &&
-        pending.insert(written->tensors[index].data, generation)) {
-      // The second update must see the first.
-      if (!batch.empty()) run(batch);
-      batch.clear();
-      pending.insert(written->tensors[index].data, ++generation);
-    }
-    if (staged[index]) {
-      run_staged(op, lists, index, ctx, run);
-      continue;
-    }
-    Entry& entry = batch.emplace_back(Entry{static_cast<int64_t>(index), numel, {}});
-    for (size_t i = 0; i < lists.size(); ++i) entry.data[i] = lists[i].tensors[index].data;
+  ListPlan plan(op, {roles, lists.size()}, tensors[0][0].dtype, tensors[0].size());
+  plan.add_lists(tensors);
+  if (ctx != nullptr) {
+    plan.check_context(*ctx);
+    plan.run(*ctx, [&](const TypedBatch& batch, const Queue&) { run(batch.entries); });
   }
-  if (!batch.empty()) run(batch);
-  return bytes;
-}
-
-size_t for_each_typed_batch(const char* op, std::span<const ListInfo> lists, bool complex_as_real,
-                            const Context* ctx,
-                            FunctionRef<void(const TypedBatch&, const Queue&)> run) {
-  const auto dtypes_of = [&](const Entry& entry) {
-    return std::pair(lists.front().tensors[entry.index].dtype,
-                     lists.back().tensors[entry.index].dtype);
-  };
-  return for_each_batch(op, lists, ctx, [&](Batch batch) {
-    const Queue queue{device_caps(op, ctx->device), ctx->stream};
-    std::vector<Entry> left(batch.begin(), batch.end());
-    for (auto begin = left.begin(); begin != left.end();) {
-      const auto dtypes = dtypes_of(*begin);
-      const auto end = std::partition(
-          begin, left.end(), [&](const Entry& entry) { return dtypes_of(entry) == dtypes; });
-      TypedBatch typed{{begin, end}, dtypes.first, dtypes.second};
-      if (complex_as_real && kComplexes.contains(typed.dtype)) {
-        typed.dtype = typed.last_dtype = real_part(typed.dtype);
-        std::for_each(begin, end, [](Entry& entry) { entry.numel *= 2; });
-      }
-      run(typed, queue);
-      begin = end;
-    }
-  });
+  return plan.workspace_bytes();
 }
 
 size_t partials_bytes(TensorList tensors, size_t sum_bytes) {

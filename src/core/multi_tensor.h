@@ -1,20 +1,51 @@
-// What rabbet's own list operators add to the engine: lists that mix dtypes.
+// Lists of tensors, checked one index at a time and cut into batches for the engine's kernels.
 #pragma once
 
+#include <vector>
+
 #include "core/backend.h"
+#include "core/check.h"
 #include "core/dtypes.h"
 #include "rabbet/detail/multi_tensor.h"
 
 namespace rabbet::detail {
 
-/// The first list's tensors have one of `dtypes`, and each partner has its shape, device and dtype,
-/// or when `converts` any float dtype for a float one. The lists may span devices.
-void check_lists(const char* op, std::span<const ListInfo> lists, DTypeSet dtypes,
-                 bool converts = false);
+/// The dtype of a partner, given that of the first list's tensor.
+enum class Match : uint8_t {
+  kSame,
+  kWide,      ///< float32 for a 16-bit float, otherwise the same.
+  kAnyFloat,  ///< Any real float for a real float, otherwise the same.
+  kAny,
+};
 
-/// A tensor of one element that goes with every tensor of `first`, such as a learning rate.
-void check_shared_scalar(const char* op, const char* name, const TensorView& scalar,
-                         const ListInfo& first);
+struct ListRole {
+  const char* name;
+  bool reads;
+  bool writes;
+  Match dtype = Match::kSame;
+};
+
+/// The tensors at one index. Null stands for none, in any list but the first.
+struct Row {
+  const TensorView* views[kMaxLists] = {};
+  const TensorView* counter = nullptr;  ///< One float32 element.
+};
+
+/// A view that borrows its sizes and strides, and so is cheap to make.
+struct TensorRef {
+  void* data = nullptr;
+  const int64_t* shape = nullptr;
+  const int64_t* strides = nullptr;
+  Device device;
+  int ndim = 0;
+  DType dtype = DType::kFloat32;
+};
+
+/// As Row.
+struct RefRow {
+  const TensorRef* refs[kMaxLists] = {};
+  const TensorRef* counter = nullptr;
+};
 
 /// Entries whose first and last lists each have one dtype.
 struct TypedBatch {
@@ -23,10 +54,104 @@ struct TypedBatch {
   DType last_dtype;
 };
 
-/// for_each_batch, with each batch split by dtype. With `complex_as_real`, a complex tensor comes
-/// as a real one of twice the length.
-size_t for_each_typed_batch(const char* op, std::span<const ListInfo> lists, bool complex_as_real,
-                            const Context* ctx,
-                            FunctionRef<void(const TypedBatch&, const Queue&)> run);
+constexpr bool is_16_bit(DType dtype) {
+  return dtype == DType::kFloat16 || dtype == DType::kBFloat16;
+}
+
+/// With many small tensors, this work on the host is most of a call. So a caller streams its rows
+/// through add(), which looks at each once and keeps only addresses; the one plan then both sizes
+/// the workspace and runs. The lists may mix dtypes and span devices.
+class ListPlan {
+ public:
+  /// Entries that run together, or a single one that is copied through the workspace.
+  struct Part {
+    Device device;
+    DType dtype;
+    DType last_dtype;
+    std::vector<Entry> entries = {};
+    std::vector<TensorView> staged = {};  ///< For each list, if the entry is copied.
+  };
+
+  /// `dtypes` are those of the first list. At most `count` rows follow.
+  ListPlan(const char* op, std::span<const ListRole> roles, DTypeSet dtypes, size_t count);
+
+  /// Throws unless partners agree in shape, device and dtype. The views need not outlive the call.
+  /// `index` names the row in errors, and is what a functor is told.
+  void add(int64_t index, const Row& row);
+
+  /// The same for the usual row: row-major partners with elements and memory, and a 0-d counter.
+  /// For any other, right or wrong, it does nothing and returns false.
+  [[nodiscard]] bool add_if_regular(int64_t index, const RefRow& row);
+
+  /// Adds whole lists, one for each role.
+  void add_lists(std::span<const TensorList> lists);
+
+  /// Throws unless the list for this role is as long as the first.
+  void check_length(const char* name, size_t length) const;
+
+  /// A tensor of one float element that goes with every row, such as a learning rate.
+  void check_shared_scalar(const char* name, const TensorView& scalar) const;
+
+  /// Throws for a tensor with elements and no memory, which only sizing accepts.
+  void check_memory() const;
+
+  /// Throws unless run() would do every row in this context.
+  void check_context(const Context& ctx) const;
+
+  /// From here on a complex tensor comes as a real one of twice the length.
+  void view_complex_as_real();
+
+  /// Calls `kernel` until each row on ctx.device has been in one batch, after any earlier row that
+  /// writes the same tensor.
+  void run(const Context& ctx, FunctionRef<void(const TypedBatch&, const Queue&)> kernel) const;
+
+  [[nodiscard]] const char* op() const { return op_; }
+  [[nodiscard]] int64_t size() const { return size_; }
+  [[nodiscard]] int64_t chunks() const { return chunks_; }
+  [[nodiscard]] size_t workspace_bytes() const { return workspace_bytes_; }
+  [[nodiscard]] std::span<const Part> parts() const { return parts_; }
+  /// In order of first appearance.
+  [[nodiscard]] std::span<const Device> devices() const { return devices_; }
+
+ private:
+  /// Finds repeats without allocating for each tensor, as std::unordered_set would.
+  class AddressSet {
+   public:
+    explicit AddressSet(size_t most);
+
+    /// Returns whether `address` was there already, in which case it is left as the only one.
+    bool repeats(const void* address);
+
+   private:
+    std::vector<const void*> addresses_;
+    std::vector<uint32_t> slots_;  ///< One more than a place in addresses_.
+    uint32_t forgotten_ = 0;
+  };
+
+  /// Returns whether the row can be processed where it lies.
+  bool check(int64_t index, const Row& row);
+  Part& append(const Entry& entry, Device device, DType dtype, DType last_dtype, bool in_place);
+  Part& part_for(Device device, DType dtype, DType last_dtype);
+  Part& new_part(Device device, DType dtype, DType last_dtype);
+  size_t run_staged(const Part& part, const Context* ctx,
+                    FunctionRef<void(const TypedBatch&, const Queue&)> kernel) const;
+
+  const char* op_;
+  ListRole roles_[kMaxLists] = {};
+  int list_count_;
+  int first_written_ = -1;
+  bool converts_;
+  DTypeSet dtypes_;
+  size_t count_;
+  AddressSet written_;
+  std::vector<Part> parts_;
+  size_t open_parts_ = 0;  ///< Parts from here on follow the last repeated tensor.
+  size_t last_part_ = 0;
+  std::vector<Device> devices_;
+  int64_t size_ = 0;
+  int64_t chunks_ = 0;
+  size_t workspace_bytes_ = 0;
+  ArgName without_memory_ = nullptr;
+};
 
 }  // namespace rabbet::detail

@@ -1,13 +1,16 @@
 #include "python/arrays.h"
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <memory>
 #include <optional>
 #include <string>
 
+#include "core/multi_tensor.h"
 #include "cuda/device.h"
 #include "python/dlpack.h"
+#include "python/torch_calls.h"
 
 namespace rabbet::python {
 namespace {
@@ -39,6 +42,7 @@ struct Known {
   nb::handle is_grad_enabled;
   nb::handle increment_version;
   const dlpack::ExchangeApi* torch_api = nullptr;
+  std::optional<TorchCalls> torch_calls;
 };
 Known known;
 
@@ -64,12 +68,49 @@ bool has_type(nb::handle object, nb::handle type) {
          PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
 }
 
-std::optional<DType> dtype_from(dlpack::Kind kind, int64_t bits) {
+bool is_plain_tensor(nb::handle object) {
+  return object.type().is(known.parameter) || object.type().is(known.tensor);
+}
+
+// Long lists are bound by chains of cache misses: on the Python object, on the C++ tensor, and on
+// what that points to. These are places in it, in words; a wrong one only wastes a hint.
+constexpr int kLineWords[] = {0, 8, 16, 22};
+constexpr int kStorageWord = 2;
+constexpr int kAutogradWord = 3;
+constexpr int kVersionWord = 5;
+
+const char* const* words_of(nb::handle tensor) {
+  return reinterpret_cast<const char* const*>(TorchCalls::of(tensor).impl);
+}
+
+[[gnu::always_inline]] inline void prefetch_word(nb::handle tensor, int word) {
+  __builtin_prefetch(static_cast<const void*>(words_of(tensor) + word));
+}
+
+/// Each tensor, and then the start of what one of its words points to.
+[[gnu::always_inline]] inline void prefetch_tensors(std::span<PyObject* const> objects,
+                                                    int part_word) {
+  const auto is_plain = [](PyObject* object) {
+    return object != nullptr && is_plain_tensor(object);
+  };
+  for (PyObject* object : objects) {
+    if (!is_plain(object)) continue;
+    for (const int word : kLineWords) prefetch_word(object, word);
+  }
+  for (PyObject* object : objects) {
+    const char* part = is_plain(object) ? words_of(object)[part_word] : nullptr;
+    if (part == nullptr) continue;
+    __builtin_prefetch(part + 16);
+    __builtin_prefetch(part + 56);
+  }
+}
+
+[[gnu::always_inline]] inline std::optional<DType> dtype_from(dlpack::Kind kind, int64_t bits) {
   using Kind = dlpack::Kind;
   const auto nth = [&](DType first, int64_t least_bits, int64_t most_bits) -> std::optional<DType> {
-    if (bits < least_bits || bits > most_bits || !std::has_single_bit<uint64_t>(bits)) return {};
-    return static_cast<DType>(static_cast<int>(first) +
-                              std::countr_zero<uint64_t>(bits / least_bits));
+    if (bits < least_bits || bits > most_bits || (bits & (bits - 1)) != 0) return {};
+    return static_cast<DType>(static_cast<int>(first) + std::countr_zero<uint64_t>(bits) -
+                              std::countr_zero<uint64_t>(least_bits));
   };
   switch (kind) {
     case Kind::kFloat8E4M3FN: return nth(DType::kFloat8E4M3FN, 8, 8);
@@ -127,17 +168,28 @@ void read_copy(const char* op, ArgName name, nb::handle object, TensorView& view
   array.is_copy = true;
 }
 
+[[gnu::always_inline]] inline bool view_tensor(nb::handle object, dlpack::Tensor& tensor) {
+  if (known.torch_calls) {
+    try {
+      known.torch_calls->view(TorchCalls::of(object), &tensor);
+      return true;
+    } catch (const std::exception&) {
+      return false;
+    }
+  }
+  if (known.torch_api->view(object.ptr(), &tensor) == 0) return true;
+  PyErr_Clear();
+  return false;
+}
+
 void read_tensor(const char* op, ArgName name, nb::handle object, TensorView& view, Array& array) {
-  const nb::handle type = object.type();
   // A FakeTensor has no memory, and a DTensor's address is 0.
-  if (!type.is(known.tensor) && !type.is(known.parameter) &&
-      !is_true(helper("holds_data"), object)) {
-    throw TypeError(op, name, " is a ", nb::type_name(type).c_str(),
+  if (!is_plain_tensor(object) && !is_true(helper("holds_data"), object)) {
+    throw TypeError(op, name, " is a ", nb::inst_name(object).c_str(),
                     ", which has no memory of its own; expected a plain tensor.");
   }
   dlpack::Tensor tensor;
-  if (known.torch_api->view(object.ptr(), &tensor) != 0) {
-    PyErr_Clear();
+  if (!view_tensor(object, tensor)) {
     throw TypeError(op, name, " is ", nb::str(helper("describe_tensor")(object)).c_str(),
                     "; expected a dense tensor with memory on the CPU or CUDA.");
   }
@@ -147,7 +199,8 @@ void read_tensor(const char* op, ArgName name, nb::handle object, TensorView& vi
 
 /// DLPack does not show that a tensor is lazily negated or conjugated.
 bool is_lazy(nb::handle tensor, DType dtype) {
-  return is_true(known.is_neg, tensor) ||
+  const auto& calls = known.torch_calls;
+  return (calls ? calls->is_neg(TorchCalls::of(tensor)) : is_true(known.is_neg, tensor)) ||
          (detail::kComplexes.contains(dtype) && is_true(known.is_conj, tensor));
 }
 
@@ -176,6 +229,7 @@ void read_ndarray(const char* op, ArgName name, nb::handle object, TensorView& v
   check_axes(op, name, buffer.ndim);
 
   bool describable = buffer.format[0] != '>';
+  view = {};
   view.data = buffer.buf;
   view.dtype = *dtype;
   for (int axis = 0; axis < buffer.ndim; ++axis) {
@@ -213,7 +267,7 @@ void read_producer(const char* op, ArgName name, nb::handle object, TensorView& 
 }  // namespace
 
 bool is_tensor(nb::handle object) {
-  return object.type().is(known.parameter) || has_type(object, known.tensor);
+  return is_plain_tensor(object) || has_type(object, known.tensor);
 }
 
 bool is_array(nb::handle object) {
@@ -238,10 +292,29 @@ Array read_array(const char* op, ArgName name, nb::handle object, TensorView& vi
   return array;
 }
 
-void prefetch_fields(nb::handle object) {
-  if (!object.type().is(known.tensor) && !object.type().is(known.parameter)) return;
-  const char* fields = *reinterpret_cast<const char* const*>(object.ptr() + 1);
-  for (int line = 0; line < 4; ++line) __builtin_prefetch(fields + 64 * line);
+void view_plain_tensors(std::span<PyObject* const> objects, detail::TensorRef* refs) {
+  std::fill_n(refs, objects.size(), detail::TensorRef{});
+  if (!known.torch_calls) return;
+  prefetch_tensors(objects, kStorageWord);
+  for (size_t i = 0; i < objects.size(); ++i) {
+    dlpack::Tensor tensor;
+    if (objects[i] == nullptr || !is_plain_tensor(objects[i]) || !view_tensor(objects[i], tensor))
+      continue;
+    const auto dtype = dtype_from(tensor.kind, tensor.bits);
+    const bool on_gpu = tensor.device_type == dlpack::kCuda;
+    if (!dtype || tensor.lanes != 1 || tensor.ndim > kMaxDims || tensor.byte_offset != 0 ||
+        tensor.strides == nullptr || (!on_gpu && tensor.device_type != dlpack::kCpu) ||
+        is_lazy(objects[i], *dtype)) {
+      continue;
+    }
+    refs[i] = {tensor.data,    tensor.shape,
+               tensor.strides, on_gpu ? Device::cuda(tensor.device_id) : Device::cpu(),
+               tensor.ndim,    *dtype};
+  }
+}
+
+void prefetch_grads(std::span<PyObject* const> objects) {
+  if (known.torch_calls) prefetch_tensors(objects, kAutogradWord);
 }
 
 nb::object helper(const char* name) { return known.frameworks.attr(name); }
@@ -291,18 +364,43 @@ void* current_stream(Framework framework, Device device) {
 bool torch_records_gradients() { return known.is_grad_enabled().ptr() == Py_True; }
 
 bool requires_grad(nb::handle tensor) {
+  if (known.torch_calls) return known.torch_calls->requires_grad(TorchCalls::of(tensor).impl);
   return nb::getattr(tensor, known.requires_grad_name).ptr() == Py_True;
 }
 
 bool needs_dispatcher(nb::handle tensor, bool differentiable) {
-  if (!tensor.type().is(known.tensor) && !tensor.type().is(known.parameter)) return true;
+  if (!is_plain_tensor(tensor)) return true;
   return nb::getattr(tensor, known.is_meta_name).ptr() == Py_True ||
          PyObject_IsTrue(known.dispatch_modes().ptr()) != 0 ||
          !known.functorch_transform().is_none() || known.is_jit_tracing().ptr() == Py_True ||
          (differentiable && requires_grad(tensor) && torch_records_gradients());
 }
 
-void bump_versions(const nb::list& tensors) { known.increment_version(tensors); }
+void bump_versions(std::span<const nb::object> tensors) {
+  if (!known.torch_calls) {
+    nb::list listed;
+    for (const nb::object& tensor : tensors) listed.append(tensor);
+    known.increment_version(listed);
+    return;
+  }
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (i + 24 < tensors.size()) __builtin_prefetch(&TorchCalls::of(tensors[i + 24]));
+    if (i + 16 < tensors.size()) {
+      for (const int word : {kVersionWord, kLineWords[3]}) prefetch_word(tensors[i + 16], word);
+    }
+    if (i + 8 < tensors.size()) __builtin_prefetch(words_of(tensors[i + 8])[kVersionWord]);
+    const TorchCalls::Tensor& tensor = TorchCalls::of(tensors[i]);
+    if (!known.torch_calls->is_inference(tensor)) known.torch_calls->bump_version(tensor);
+  }
+}
+
+bool use_torch_calls(bool wanted) {
+  known.torch_calls.reset();
+  if (wanted)
+    known.torch_calls =
+        TorchCalls::find(reinterpret_cast<const void*>(known.torch_api->view), known.tensor());
+  return known.torch_calls.has_value();
+}
 
 void register_frameworks(nb::handle module) {
   known.frameworks = module.inc_ref();
@@ -345,6 +443,7 @@ void register_torch(nb::handle torch, nb::handle cpu_empty, nb::handle cuda_empt
   known.is_grad_enabled = keep(torch.attr("is_grad_enabled"));
   known.increment_version = keep(native.attr("_increment_version"));
   known.tensor = keep(tensor);
+  use_torch_calls(true);
 }
 
 }  // namespace rabbet::python

@@ -1,13 +1,17 @@
 // The caster from any framework's array to a TensorView, and the frameworks themselves.
 //
-// PyTorch tensors come through DLPack's C exchange API and NumPy arrays through the buffer
-// protocol, neither of which runs Python code; every other producer comes through __dlpack__.
+// PyTorch tensors come as DLPack views and NumPy arrays through the buffer protocol, neither of
+// which runs Python code; every other producer comes through __dlpack__.
 #pragma once
 
 #include <nanobind/nanobind.h>
 
 #include "core/check.h"
 #include "rabbet/tensor.h"
+
+namespace rabbet::detail {
+struct TensorRef;
+}
 
 namespace rabbet::python {
 
@@ -29,14 +33,16 @@ struct Array {
 bool is_array(nb::handle object);
 bool is_tensor(nb::handle object);
 
-/// Fills an empty `view`. An array that rabbet made itself is `plain`, and is spared some checks.
+/// Overwrites `view`. An array that rabbet made itself is `plain`, and is spared some checks.
 Array read_array(const char* op, ArgName name, nb::handle object, TensorView& view,
                  bool plain = false);
 
-/// A hint that read_array will soon be called. Long lists are bound by cache misses: on the Python
-/// object, and then on what it points to, which for a tensor is its first field.
-inline void prefetch_object(nb::handle object) { __builtin_prefetch(object.ptr()); }
-void prefetch_fields(nb::handle object);
+/// The short way to read part of a long list. A plain PyTorch tensor that DLPack describes as it is
+/// gets a ref that lasts until it is changed. Anything else, and null, gets one with null data.
+void view_plain_tensors(std::span<PyObject* const> objects, detail::TensorRef* refs);
+
+/// A hint that the `.grad` of these objects is about to be read.
+void prefetch_grads(std::span<PyObject* const> objects);
 
 /// Calls a function of rabbet._frameworks.
 nb::object helper(const char* name);
@@ -50,7 +56,11 @@ bool needs_dispatcher(nb::handle tensor, bool differentiable);
 
 bool torch_records_gradients();
 bool requires_grad(nb::handle tensor);
-void bump_versions(const nb::list& tensors);
+void bump_versions(std::span<const nb::object> tensors);
+
+/// For tests of both ways to a tensor (see torch_calls.h). Returns whether the direct one is in
+/// use.
+bool use_torch_calls(bool wanted);
 
 /// The value of the DType that any spelling names, or -1.
 int dtype_code(nb::handle dtype);

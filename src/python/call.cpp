@@ -14,15 +14,29 @@ namespace {
 
 }  // namespace
 
-void Call::note(const Array& array, Device device) {
+void Call::note(Framework framework, Device device) {
   if (!has_array_) {
     has_array_ = true;
-    framework_ = array.framework;
+    framework_ = framework;
     device_ = device;
   }
   spans_devices_ |= device != device_;
-  if (!gpu_framework_ && device.is_cuda()) gpu_framework_ = array.framework;
+  if (!gpu_framework_ && device.is_cuda()) gpu_framework_ = framework;
+}
+
+void Call::note(const Array& array, Device device) {
+  note(array.framework, device);
   if (array.owner.is_valid()) held_.push_back(array.owner);
+}
+
+void Call::note_written(ArgName name, nb::handle tensor) {
+  if (written_tensors_.empty()) records_gradients_ = torch_records_gradients();
+  if (records_gradients_ && requires_grad(tensor)) {
+    throw Error(
+        op_, name,
+        " requires grad, and writing to it has no gradient; call this under torch.no_grad().");
+  }
+  written_tensors_.push_back(nb::borrow(tensor));
 }
 
 TensorView Call::input(ArgName name, nb::handle object) {
@@ -49,24 +63,12 @@ void Call::read_own(ArgName name, nb::handle object, TensorView& view) {
 void Call::read_output(ArgName name, nb::handle object, TensorView& view) {
   const Array array = read_array(op_, name, object, view);
   if (array.read_only) throw ValueError(op_, name, " is read-only; expected a writable array.");
-  if (array.framework == Framework::kTorch) {
-    if (!written_tensors_) {
-      written_tensors_.emplace();
-      records_gradients_ = torch_records_gradients();
-    }
-    if (records_gradients_ && requires_grad(object)) {
-      throw Error(op_, name,
-                  " requires grad, and writing to it has no gradient; call this under "
-                  "torch.no_grad().");
-    }
-    written_tensors_->append(object);
-  }
+  if (array.framework == Framework::kTorch) note_written(name, object);
   if (array.is_copy) {
     // An array that is passed twice must get one copy, or the first update would be lost.
     const auto earlier = std::ranges::find_if(
         write_backs_, [&](const WriteBack& entry) { return entry.argument.is(object); });
     if (earlier != write_backs_.end()) {
-      view = {};
       return read_own(name, earlier->copy, view);
     }
     if (nb::cast<bool>(helper("overlaps_itself")(object))) {
@@ -84,26 +86,6 @@ nb::tuple Call::hold_list(const char* name, nb::handle list) {
   const nb::tuple items(list);
   held_.push_back(items);
   return items;
-}
-
-std::vector<TensorView> Call::inputs(const char* name, nb::handle list) {
-  const nb::tuple items = hold_list(name, list);
-  std::vector<TensorView> views(items.size());
-  for (int64_t i = 0; i < std::ssize(views); ++i) {
-    prefetch_ahead(items, i);
-    read_input({name, i}, items[i], views[i]);
-  }
-  return views;
-}
-
-std::vector<TensorView> Call::outputs(const char* name, nb::handle list) {
-  const nb::tuple items = hold_list(name, list);
-  std::vector<TensorView> views(items.size());
-  for (int64_t i = 0; i < std::ssize(views); ++i) {
-    prefetch_ahead(items, i);
-    read_output({name, i}, items[i], views[i]);
-  }
-  return views;
 }
 
 void Call::result(TensorView& slot, const Dims& shape, DType dtype) {
@@ -209,7 +191,7 @@ void Call::launch(Device device, size_t workspace_bytes,
 
 nb::object Call::finish() {
   for (const WriteBack& entry : write_backs_) helper("write_back")(entry.argument, entry.copy);
-  if (written_tensors_) bump_versions(*written_tensors_);
+  if (!written_tensors_.empty()) bump_versions(written_tensors_);
   if (result_count_ == 0) return nb::none();
   if (result_count_ == 1) return results_[0].array;
   auto arrays = nb::steal(PyTuple_New(result_count_));
@@ -218,14 +200,6 @@ nb::object Call::finish() {
     PyTuple_SET_ITEM(arrays.ptr(), i, results_[i].array.release().ptr());
   }
   return arrays;
-}
-
-std::vector<Device> devices_of(TensorList tensors) {
-  std::vector<Device> devices;
-  for (const TensorView& view : tensors) {
-    if (std::ranges::find(devices, view.device) == devices.end()) devices.push_back(view.device);
-  }
-  return devices;
 }
 
 }  // namespace rabbet::python

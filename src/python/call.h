@@ -26,20 +26,21 @@ class Call {
   /// The first array read decides the kind and the device of the results.
   TensorView input(ArgName name, nb::handle object);
   std::optional<TensorView> optional_input(ArgName name, nb::handle object);
-  std::vector<TensorView> inputs(const char* name, nb::handle list);
-
-  /// Arrays of the caller's that will be written.
-  std::vector<TensorView> outputs(const char* name, nb::handle list);
 
   /// The items of a list or tuple, kept alive should another thread change it during the launch.
   nb::tuple hold_list(const char* name, nb::handle list);
 
   /// Keeps an object alive until the end of the call.
-  void hold(nb::handle object) { held_.push_back(nb::borrow(object)); }
+  void hold(nb::object object) { held_.push_back(std::move(object)); }
+  void expect_to_hold(size_t count) { held_.reserve(held_.size() + count); }
 
-  /// One element of such a list, into an empty view.
+  /// One element of such a list. An output is an array of the caller's that will be written.
   void read_input(ArgName name, nb::handle object, TensorView& view);
   void read_output(ArgName name, nb::handle object, TensorView& view);
+
+  /// What those two do besides the view, for a tensor that view_plain_tensors has read.
+  void note_tensor(Device device) { note(Framework::kTorch, device); }
+  void note_written(ArgName name, nb::handle tensor);
 
   /// For a tensor that rabbet made and keeps, such as an optimizer's state: no one else has it in
   /// an autograd graph, or lazily negated.
@@ -101,6 +102,7 @@ class Call {
   };
   static constexpr int kMostResults = 10;
 
+  void note(Framework framework, Device device);
   void note(const Array& array, Device device);
   void allocate_results();
 
@@ -116,31 +118,11 @@ class Call {
   DType wanted_out_dtype_ = DType::kFloat32;
   std::vector<nb::object> held_;
   std::vector<WriteBack> write_backs_;
-  std::optional<nb::list> written_tensors_;
+  std::vector<nb::object> written_tensors_;
   bool records_gradients_ = false;
 };
 
-/// The tensors of a list that are on `device`, with `others` picked at the same places.
-template <class T>
-std::vector<T> on_device(Device device, TensorList tensors, std::span<const T> others) {
-  std::vector<T> picked;
-  for (size_t i = 0; i < others.size(); ++i) {
-    if (tensors[i].device == device) picked.push_back(others[i]);
-  }
-  return picked;
-}
-
 inline bool is_truthy(nb::handle object) { return static_cast<bool>(nb::bool_(object)); }
-
-/// Prefetches for the items that follow items[index].
-inline void prefetch_ahead(const nb::tuple& items, int64_t index) {
-  const Py_ssize_t size = PyTuple_GET_SIZE(items.ptr());
-  if (index + 4 < size) prefetch_object(PyTuple_GET_ITEM(items.ptr(), index + 4));
-  if (index + 2 < size) prefetch_fields(PyTuple_GET_ITEM(items.ptr(), index + 2));
-}
-
-/// In order of first appearance.
-std::vector<Device> devices_of(TensorList tensors);
 
 void bind_bits(nb::module_& module);
 void bind_foreach(nb::module_& module);

@@ -87,6 +87,7 @@ void bind_runtime(nb::module_& module) {
   define(module, "set_num_threads", choose_threads);
   module.def("register_frameworks", register_frameworks);
   module.def("register_torch", register_torch);
+  module.def("use_torch_calls", use_torch_calls);
   module.def("needs_dispatcher", needs_dispatcher);
   module.def("is_capturing", is_capturing);
   module.def("limit_paths", detail::limit_paths);

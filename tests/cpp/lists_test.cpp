@@ -1,7 +1,6 @@
-// foreach.h and optim.h.
+// foreach.h.
 #include "harness.h"
 #include "rabbet/foreach.h"
-#include "rabbet/optim.h"
 
 namespace rabbet::test {
 namespace {
@@ -60,30 +59,6 @@ TEST_P(Lists, NormsAndClipping) {
   EXPECT_EQ(get<double>(total)[0], 13);
   run(foreach::clip_workspace, foreach::clip_, {tensors, total, 6.5});
   EXPECT_NEAR(get<float>(tensors[0])[1], 2, 1e-6);
-}
-
-TEST_P(Lists, AdamWMovesByTheLearningRateUnderAConstantGradient) {
-  const auto filled = [&](float value) {
-    return std::vector{put(std::vector<float>(8195, value))};
-  };
-  const auto params = filled(1);
-  const auto grads = filled(5);
-  const auto exp_avgs = filled(0);
-  const auto exp_avg_sqs = filled(0);
-  const std::vector steps = {put(std::vector<float>{0})};
-  optim::AdamWArgs args{.params = params,
-                        .grads = grads,
-                        .exp_avgs = exp_avgs,
-                        .exp_avg_sqs = exp_avg_sqs,
-                        .steps = steps,
-                        .lr = 0.1,
-                        .weight_decay = 0};
-  for (int step = 0; step < 3; ++step) run(optim::adamw_workspace, optim::adamw, args);
-  for (const float param : get<float>(params[0])) ASSERT_NEAR(param, 0.7, 1e-6);
-
-  args.beta2 = 1;
-  EXPECT_THROW(optim::adamw(args, context(0)), ValueError);
-  EXPECT_EQ(get<float>(steps[0])[0], 3);
 }
 
 }  // namespace

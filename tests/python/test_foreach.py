@@ -83,6 +83,32 @@ def test_nothing_is_written_outside_a_tensor(backend):
         assert (backend.get(out) == 2).all()
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_every_alignment_of_ends_and_chunks(framework, dtype):
+    sizes = [1, 2, 9, 4096, 4097, 8191, 8192, 8193, 8199, 16_386]
+    cuts = [(start, size, (start * size) % 5) for start in range(8) for size in sizes]
+    source = np.arange(16_400) % 61
+    memory = framework.put(np.zeros((len(cuts), 16_400)), dtype)
+    other = framework.put(source, dtype)
+    expected = np.zeros(memory.shape, dtype)
+    for row, (start, size, shift) in enumerate(cuts):
+        expected[row, start : start + size] = source[shift : shift + size]
+    tensors = [memory[row, start : start + size] for row, (start, size, _) in enumerate(cuts)]
+    foreach.add_(tensors, [other[shift : shift + size] for _, size, shift in cuts])
+    assert_same_bits(framework.get(memory), expected)
+    assert_same_bits(framework.get(foreach.norm(tensors, 1)), expected.sum(1, np.float32))
+
+
+@pytest.mark.parametrize(("dtype", "part"), [("complex64", "float32"), ("complex128", "float64")])
+def test_complex_numbers_aligned_only_as_their_parts(framework, dtype, part):
+    if framework.framework == "torch":
+        pytest.skip("PyTorch cannot make such a view")
+    z = framework.put([0, 3, 4, 6, 8], part)[1:].view(dtype)
+    foreach.mul_([z], [z])
+    assert framework.get(z).tolist() == [-7 + 24j, -28 + 96j]
+    assert framework.get(foreach.norm([z], 1)).tolist() == [125]
+
+
 @pytest.mark.parametrize("period", [1, 2, 3])
 def test_empty_tensors_anywhere_in_a_list_of_several_launches(framework, period):
     memory = framework.put(np.zeros(2500), "float32")

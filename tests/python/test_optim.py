@@ -1,54 +1,85 @@
+"""The optimizers against torch's. Their extras and their state dicts have files of their own."""
+
 import copy
-import io
-import pickle
 
 import pytest
 import torch
 
-from rabbet.optim import AdamW
+import rabbet
+from optim_runs import FULL, assert_identical, make_params, set_grads, snapshot, train
+from rabbet.optim import SGD, Adam, AdamW
 
-SHAPES = [(), (0,), (5,), (33, 7), (2, 3, 4, 5), (9000,)]
-
-
-def make_params(device, dtype=torch.float32, shapes=SHAPES):
-    generator = torch.Generator().manual_seed(0)
-    return [
-        torch.randn(shape, generator=generator, dtype=dtype).to(device).requires_grad_()
-        for shape in shapes
-    ]
-
-
-def train(optimizer, steps, first=0):
-    params = [param for group in optimizer.param_groups for param in group["params"]]
-    for step in range(first, first + steps):
-        generator = torch.Generator().manual_seed(step)
-        for index, param in enumerate(params):
-            wide = torch.complex64 if param.is_complex() else torch.float32
-            grad = torch.randn(param.shape, generator=generator, dtype=wide).to(param)
-            param.grad = None if (index + step) % 4 == 0 else grad
-        optimizer.step()
-    return params
+every_optimizer = pytest.mark.parametrize("name", FULL)
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("name", "options"),
     [
-        {},
-        {"lr": 0.1, "weight_decay": 0.3, "eps": 1e-3},
-        {"lr": 0.1, "betas": (0.0, 0.0)},
-        {"lr": 0.1, "betas": (0.3, 0.8), "amsgrad": True, "maximize": True},
+        ("AdamW", {}),
+        ("AdamW", {"lr": 0.1, "weight_decay": 0.3, "eps": 1e-3}),
+        ("AdamW", {"lr": 0.1, "betas": (0.0, 0.0)}),
+        ("AdamW", {"lr": 0.1, "betas": (0.3, 0.8), "amsgrad": True, "maximize": True}),
+        ("Adam", {"lr": 0.1, "weight_decay": 0.3, "maximize": True, "eps": 0.01}),
+        ("Adam", {"lr": 0.1, "weight_decay": 0.3, "decoupled_weight_decay": True}),
+        ("SGD", {"lr": 0.1, "dampening": 0.5}),
+        ("SGD", {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.3, "nesterov": True}),
+        ("SGD", {"lr": 0.1, "momentum": 0.9, "dampening": 0.3, "maximize": True}),
     ],
     ids=str,
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64], ids=str)
-def test_matches_torch(torch_backend, options, dtype):
-    ours = AdamW(make_params(torch_backend.device, dtype), **options)
-    theirs = torch.optim.AdamW(make_params("cpu", dtype), **options, foreach=False)
+def test_matches_torch(torch_backend, name, options, dtype):
+    ours = getattr(rabbet.optim, name)(make_params(torch_backend.device, dtype), **options)
+    theirs = getattr(torch.optim, name)(make_params("cpu", dtype), **options, foreach=False)
     # A dozen steps of a few roundings each, on values of order 1.
     tolerance = 1e-13 if dtype == torch.float64 else 4e-6
     close = {"rtol": tolerance, "atol": tolerance, "check_device": False}
     torch.testing.assert_close(train(ours, 12), train(theirs, 12), **close)
-    torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"], **close)
+    for own, expected in zip(snapshot(ours)[1], snapshot(theirs)[1], strict=True):
+        torch.testing.assert_close({key: own[key] for key in expected}, expected, **close)
+
+
+@pytest.fixture(scope="module")
+def torch_inputs():
+    """What PyTorch's own tests of its optimizers are driven by."""
+    # Importing them freezes the flags of torch.backends, unless this is put back.
+    allowed = torch.backends.__allow_nonbracketed_mutation_flag
+    common = pytest.importorskip("torch.testing._internal.common_optimizers")
+    torch.backends.__allow_nonbracketed_mutation_flag = allowed
+    return {info.optim_cls.__name__: info for info in common.optim_db}
+
+
+@every_optimizer
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128], ids=str)
+@pytest.mark.parametrize("flag", ["foreach", "fused", "differentiable"])
+def test_pytorchs_own_inputs(torch_device, torch_inputs, name, dtype, flag):
+    # The list for CUDA is the CPU's, and more.
+    for given in torch_inputs[name].optim_inputs_func("cuda", dtype):
+        params, options = make_params(torch_device.device, dtype), given.kwargs | {flag: True}
+        if flag == "differentiable":
+            with pytest.raises(ValueError, match="differentiable"):
+                getattr(rabbet.optim, name)(params, **options)
+            continue
+        plain = {key: value for key, value in given.kwargs.items() if key != "capturable"}
+        theirs = getattr(torch.optim, name)(make_params("cpu", dtype), **plain, foreach=False)
+        ours = getattr(rabbet.optim, name)(params, **options)
+        # torch takes powers of a float32 tensor's betas in float32.
+        close = {"rtol": 2e-6, "atol": 2e-6, "check_device": False, "msg": given.desc}
+        torch.testing.assert_close(train(ours, 7), train(theirs, 7), **close)
+
+
+@every_optimizer
+@pytest.mark.filterwarnings("error")
+def test_pytorchs_own_bad_inputs(torch_inputs, name):
+    for bad in torch_inputs[name].optim_error_inputs_func("cpu", torch.float32):
+        given = bad.optimizer_error_input
+        params = make_params("cpu") if given.params is None else given.params
+        if "foreach" in bad.error_regex or "both floats" in bad.error_regex:
+            # Limits of torch's implementations, which do not apply.
+            train(getattr(rabbet.optim, name)(params, **given.kwargs), 2)
+            continue
+        with pytest.raises(bad.error_type):
+            getattr(rabbet.optim, name)(params, **given.kwargs)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -66,7 +97,7 @@ def test_16_bit_parameters_are_computed_in_float32_and_rounded_once(torch_backen
 
 def test_each_parameter_counts_its_own_steps(torch_device):
     first, second = (torch_device.put(1.0).requires_grad_() for _ in range(2))
-    optimizer = AdamW([first, second], lr=0.1, weight_decay=0)
+    optimizer = Adam([first, second], lr=0.1)
     for step in range(3):
         first.grad = torch.ones_like(first)
         second.grad = first.grad if step == 2 else None
@@ -74,21 +105,32 @@ def test_each_parameter_counts_its_own_steps(torch_device):
     assert (first.item(), second.item()) == pytest.approx((0.7, 0.9))
 
 
-def test_any_layout_of_parameter_and_gradient(torch_device):
+@every_optimizer
+def test_any_layout_of_parameter_and_gradient(torch_device, name):
     def run(optimizer_class):
         base = torch.linspace(-1, 1, 120, device=torch_device.device)
         params = [
             base.reshape(10, 12).clone(),
             base.reshape(2, 3, 4, 5).contiguous(memory_format=torch.channels_last),
             base.clone()[::2],
+            base.clone()[1:],
+            torch._neg_view(base.clone()),
         ]
-        grads = [base.reshape(12, 10).T, base.reshape(2, 3, 4, 5), base[:1].expand(60)]
+        grads = [
+            base.reshape(12, 10).T,
+            base.reshape(2, 3, 4, 5),
+            base[:1].expand(60),
+            base[:-1],
+            torch._neg_view(base),
+        ]
         for param, grad in zip(params, grads, strict=True):
             param.grad = grad
-        optimizer_class(params, lr=0.1, foreach=False).step()
+        optimizer = optimizer_class(params, **FULL[name], foreach=False)
+        for _ in range(2):
+            optimizer.step()
         return params
 
-    torch.testing.assert_close(run(AdamW), run(torch.optim.AdamW))
+    torch.testing.assert_close(run(getattr(rabbet.optim, name)), run(getattr(torch.optim, name)))
 
 
 def test_groups_schedulers_closures_and_hooks(torch_device):
@@ -122,25 +164,43 @@ def test_lr_may_be_a_tensor(torch_device, on_host):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("saver", "loader"), [(AdamW, AdamW), (AdamW, torch.optim.AdamW), (torch.optim.AdamW, AdamW)]
-)
-def test_state_dicts_cross_mid_run(torch_device, saver, loader):
-    original = saver(make_params(torch_device.device), lr=0.1, amsgrad=True)
-    resumed = loader([param.detach().clone() for param in train(original, 3)])
-    file = io.BytesIO()
-    torch.save(original.state_dict(), file)
-    resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
-    exact = {"rtol": 0, "atol": 0} if saver is loader else {}
-    torch.testing.assert_close(train(resumed, 3, first=3), train(original, 3, first=3), **exact)
+def test_momentum_that_starts_mid_run(torch_device):
+    def run(optimizer_class):
+        optimizer = optimizer_class(make_params(torch_device.device), lr=0.1)
+        for step, change in enumerate([{}, {"momentum": 0.9}, {"dampening": 0.5}, {"momentum": 0}]):
+            optimizer.param_groups[0] |= change
+            params = train(optimizer, 1 + step, first=step)
+        return params
+
+    torch.testing.assert_close(run(SGD), run(torch.optim.SGD))
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_copy_carries_on_alike(torch_device, duplicate):
-    original = AdamW(make_params(torch_device.device), lr=0.1)
-    train(original, 2)
-    twin = duplicate(original)
-    torch.testing.assert_close(train(twin, 2, 2), train(original, 2, 2), rtol=0, atol=0)
+def test_a_list_of_several_launches_and_dtypes(torch_device):
+    def run(optimizer_class, device):
+        shapes = [(index % 5,) for index in range(450)]
+        params = make_params(device, shapes=shapes) + make_params(device, torch.float64)
+        return train(optimizer_class(params[::-1], lr=0.1), 2)
+
+    actual, expected = run(AdamW, torch_device.device), run(torch.optim.AdamW, "cpu")
+    torch.testing.assert_close(actual, expected, check_device=False)
+
+
+def test_replaced_state_is_followed(torch_device):
+    def run(optimizer_class):
+        optimizer = optimizer_class(make_params(torch_device.device, shapes=[(9,)] * 5), lr=0.1)
+        params = train(optimizer, 2)
+        state = optimizer.state
+        state[params[0]]["exp_avg"] = torch.ones_like(params[0])
+        state[params[1]]["exp_avg"].data = torch.ones_like(params[1])
+        storage = state[params[2]]["exp_avg"].untyped_storage()
+        storage.resize_(4096)
+        state[params[3]] = {key: value * 2 for key, value in state[params[3]].items()}
+        del state[params[4]]
+        train(optimizer, 2, first=2)
+        optimizer.param_groups[0]["params"].reverse()
+        return train(optimizer, 2, first=4)
+
+    torch.testing.assert_close(run(AdamW), run(torch.optim.AdamW))
 
 
 def test_replaced_storage_is_followed(torch_device):
@@ -156,33 +216,34 @@ def test_replaced_storage_is_followed(torch_device):
     assert param._version > version
 
 
-def test_grad_scaler_skips_a_step_that_overflowed(torch_device):
-    param = torch_device.put([1.0], "float32").requires_grad_()
-    optimizer = AdamW([param], lr=0.1, weight_decay=0)
-    scaler = torch.amp.GradScaler(torch_device.device)
-    for factor, expected in [(torch.inf, 1.0), (1.0, 0.9)]:
-        optimizer.zero_grad()
-        scaler.scale(param.sum() * factor).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        assert param.item() == pytest.approx(expected)
-
-
 @pytest.mark.parametrize(
-    "options",
+    ("optimizer_class", "options"),
     [
-        {"lr": -1},
-        {"lr": torch.ones(2)},
-        {"eps": -1},
-        {"weight_decay": float("nan")},
-        {"betas": (1.0, 0.9)},
-        {"differentiable": True},
+        (AdamW, {"lr": -1}),
+        (AdamW, {"lr": torch.ones(2)}),
+        (AdamW, {"eps": -1}),
+        (AdamW, {"weight_decay": float("nan")}),
+        (AdamW, {"betas": (1.0, 0.9)}),
+        (AdamW, {"betas": 0.9}),
+        (AdamW, {"differentiable": True}),
+        (Adam, {"max_grad_norm": -1}),
+        (Adam, {"ema_decay": 1.5}),
+        (Adam, {"precision": "double"}),
+        (SGD, {"momentum": -1}),
+        (SGD, {"nesterov": True}),
     ],
     ids=str,
 )
-def test_bad_options(options):
-    with pytest.raises(ValueError, match=f"^rabbet.optim.AdamW: {next(iter(options))} "):
-        AdamW(make_params("cpu"), **options)
+def test_bad_options(optimizer_class, options):
+    message = f"^rabbet.optim.{optimizer_class.__name__}: {next(iter(options))} "
+    with pytest.raises(ValueError, match=message):
+        optimizer_class(make_params("cpu"), **options)
+    with pytest.raises(ValueError, match=message):
+        optimizer_class([{"params": make_params("cpu"), **options}])
+
+
+def free_storage(param):
+    param.untyped_storage().resize_(0)
 
 
 def make_sparse(param):
@@ -201,9 +262,10 @@ def change_shape(param):
 @pytest.mark.parametrize(
     ("spoil", "error", "message"),
     [
-        (make_sparse, TypeError, r"grads\[0\] is a tensor of layout torch.sparse_coo"),
-        (change_dtype, TypeError, r"grads\[0\] has dtype float32; expected float64"),
-        (change_shape, ValueError, r"exp_avgs\[0\] has shape \(2,\); expected \(3,\)"),
+        (make_sparse, TypeError, r"grads\[1\] is a tensor of layout torch.sparse_coo"),
+        (change_dtype, TypeError, r"grads\[1\] has dtype float32; expected float64"),
+        (free_storage, ValueError, r"params\[1\] has null data"),
+        (change_shape, ValueError, r"exp_avgs\[1\] has shape \(2,\); expected \(3,\)"),
     ],
 )
 def test_a_bad_parameter_in_a_later_group_changes_nothing(spoil, error, message):
@@ -218,10 +280,47 @@ def test_a_bad_parameter_in_a_later_group_changes_nothing(spoil, error, message)
     torch.testing.assert_close((good, optimizer.state[good]), before, rtol=0, atol=0)
 
 
-def test_a_state_dict_that_does_not_fit_is_refused_whole():
-    other = AdamW(make_params("cpu", shapes=[(3,)]), lr=0.5)
-    train(other, 2)
-    optimizer = AdamW(make_params("cpu", shapes=[(2,)]), lr=0.1)
-    with pytest.raises(ValueError, match=r"exp_avg of parameter 0 has shape \(3,\)"):
-        optimizer.load_state_dict(other.state_dict())
-    assert (optimizer.param_groups[0]["lr"], len(optimizer.state)) == (0.1, 0)
+@every_optimizer
+@pytest.mark.parametrize("precision", ["native", "master", "stochastic"])
+def test_a_graph_replays_a_step_with_every_extra(gpu, name, precision):
+    def run(captured):
+        params = make_params("cuda", torch.bfloat16) + make_params("cuda")
+        lr = torch.tensor(0.1, device="cuda")
+        extras = {"max_grad_norm": 1.0, "ema_decay": 0.9, "precision": precision}
+        optimizer = getattr(rabbet.optim, name)(params, **FULL[name] | {"lr": lr}, **extras)
+        for param in params:
+            param.grad = param.detach().cos()
+        step = optimizer.step
+        step()
+        if captured:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                step()
+            step = graph.replay
+        norms = []
+        for first_grad in (2.0, torch.inf, 3.0):
+            lr *= 0.5
+            params[0].grad.fill_(first_grad)
+            step()
+            norms.append(optimizer.grad_norm.clone())
+        return snapshot(optimizer), norms
+
+    assert_identical(run(captured=True), run(captured=False))
+
+
+def test_capturing_the_first_step_is_refused(gpu):
+    optimizer = AdamW(make_params("cuda"))
+    set_grads(optimizer, 0)
+    with pytest.raises(RuntimeError, match="one plain step"):  # noqa: PT012, SIM117
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            torch.ones(1, device="cuda")
+            optimizer.step()
+
+
+def test_a_step_allocates_nothing_in_proportion(gpu):
+    optimizer = AdamW(make_params("cuda", shapes=[(2**20,)] * 4), max_grad_norm=1, ema_decay=0.9)
+    train(optimizer, 2)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    optimizer.step()
+    assert torch.cuda.max_memory_allocated() - before <= 8192

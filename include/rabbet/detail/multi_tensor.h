@@ -12,24 +12,41 @@
 #include "rabbet/detail/parallel.h"
 #include "rabbet/tensor.h"
 
+/// For host code in a file that is built for several instruction sets, which must not share a copy.
+#define RABBET_ALWAYS_INLINE inline __attribute__((always_inline))
+
 namespace rabbet::detail {
 
 inline constexpr const char* kApplyName = "rabbet.multi_tensor_apply";
 inline constexpr int kMaxLists = 7;
-/// The work of one GPU block or one CPU task, and the span of one partial sum.
+/// The work of one CPU task, and the span of one partial sum.
 inline constexpr int64_t kChunkElements = 8192;
 
-template <class T, bool kReadsIt, bool kWritesIt>
+/// An optional list may have null for a tensor. The functor then gets a value that means nothing,
+/// and no memory is touched; one kernel thus serves every choice of an optimizer's options.
+template <class T, bool kReadsIt, bool kWritesIt, bool kMayBeNull = false>
 struct List {
   using Stored = T;
   static constexpr bool kReads = kReadsIt;
   static constexpr bool kWrites = kWritesIt;
+  static constexpr bool kOptional = kMayBeNull;
 
   TensorList tensors;
 };
 
 template <class T>
-concept AnyList = std::is_same_v<T, List<typename T::Stored, T::kReads, T::kWrites>>;
+concept AnyList = std::is_same_v<T, List<typename T::Stored, T::kReads, T::kWrites, T::kOptional>>;
+
+/// The tensors at one index, as dense runs of elements in one order.
+struct Entry {
+  int64_t index;
+  int64_t numel;
+  void* data[kMaxLists];
+  float* counter;
+};
+
+/// Entries that may be processed in any order, or at once.
+using Batch = std::span<const Entry>;
 
 /// What goes with each tensor besides its addresses: record(i) travels to the kernel by value.
 struct NoExtra {
@@ -49,16 +66,45 @@ struct Steps {
   }
 };
 
+/// In place of an Extra: each entry's own counter, or 0 where it has none, as it stands.
+struct EntryCounters {};
+
+template <class Extra>
+RABBET_ALWAYS_INLINE auto record_of(const Extra& extra, const Entry& entry) {
+  if constexpr (std::is_same_v<Extra, EntryCounters>) {
+    return StepCounter{entry.counter};
+  } else {
+    return extra.record(entry.index);
+  }
+}
+
+/// A gate says, on the device, whether a call is to do nothing. A functor may be one as well.
+struct OpenGate {
+  [[nodiscard]] RABBET_HOST_DEVICE static bool skips() { return false; }
+};
+
+/// Returns whether the functor wants the tensor's elements.
 template <class Functor, class Record>
-RABBET_HOST_DEVICE void begin_tensor(Functor& functor, int64_t tensor, const Record& record) {
+RABBET_HOST_DEVICE bool begin_tensor(Functor& functor, int64_t tensor, const Record& record) {
   if constexpr (std::is_same_v<Record, StepCounter>) {
-    functor.begin(tensor, *record.value);
+    functor.begin(tensor, record.value == nullptr ? 0.0F : *record.value);
   } else if constexpr (!std::is_same_v<Record, NoExtra::Nothing>) {
     functor.begin(tensor, record);
   } else if constexpr (requires { functor.begin(tensor); }) {
     functor.begin(tensor);
   }
+  if constexpr (requires { requires Functor::kIsGated; }) {
+    return !functor.skips();
+  } else {
+    return true;
+  }
 }
+
+/// An element's place in the memory order of the first list's tensor, modulo 2^32. A functor with
+/// kTakesPosition gets it before the values.
+struct Position {
+  uint32_t value;
+};
 
 template <class Functor>
 concept Reducing = requires { typename Functor::Sum; };
@@ -67,8 +113,13 @@ concept Reducing = requires { typename Functor::Sum; };
 template <class Functor>
 struct Accumulator {
   template <class... Values>
-  RABBET_HOST_DEVICE void call(Functor& functor, Values&... values) {
-    functor(values...);
+  RABBET_HOST_DEVICE void call(Functor& functor, [[maybe_unused]] Position position,
+                               Values&... values) {
+    if constexpr (requires { requires Functor::kTakesPosition; }) {
+      functor(position, values...);
+    } else {
+      functor(values...);
+    }
   }
 };
 
@@ -77,7 +128,7 @@ struct Accumulator<Functor> {
   typename Functor::Sum sum = Functor::identity();
 
   template <class... Values>
-  RABBET_HOST_DEVICE void call(Functor& functor, Values&... values) {
+  RABBET_HOST_DEVICE void call(Functor& functor, Position /*position*/, Values&... values) {
     sum = Functor::combine(sum, functor(values...));
   }
 };
@@ -87,8 +138,8 @@ template <class... Lists>
 struct Elements {
   template <class Functor>
   RABBET_HOST_DEVICE static void visit(Functor& functor, Accumulator<Functor>& accumulator,
-                                       typename Lists::Stored&... elements) {
-    finish(functor, accumulator, elements..., widen<Lists>(elements)...);
+                                       Position position, typename Lists::Stored&... elements) {
+    finish(functor, accumulator, position, elements..., widen<Lists>(elements)...);
   }
 
  private:
@@ -114,9 +165,9 @@ struct Elements {
 
   template <class Functor>
   RABBET_HOST_DEVICE static void finish(Functor& functor, Accumulator<Functor>& accumulator,
-                                        typename Lists::Stored&... elements,
+                                        Position position, typename Lists::Stored&... elements,
                                         Compute<typename Lists::Stored>... values) {
-    accumulator.call(functor, values...);
+    accumulator.call(functor, position, values...);
     (narrow<Lists>(elements, values), ...);
   }
 };
@@ -127,16 +178,6 @@ struct ListInfo {
   bool reads;
   bool writes;
 };
-
-/// The tensors at one index, as dense runs of elements in one order.
-struct Entry {
-  int64_t index;
-  int64_t numel;
-  void* data[kMaxLists];
-};
-
-/// Entries that may be processed in any order, or at once.
-using Batch = std::span<const Entry>;
 
 void check_length(const char* op, const char* name, size_t length, const ListInfo& first);
 void check_steps(const char* op, const char* name, TensorList counters, const ListInfo& first);
@@ -154,8 +195,8 @@ std::array<ListInfo, sizeof...(Lists)> describe_lists(const char* op, const List
   return described;
 }
 
-/// Returns the workspace that checked lists need. With a context, also calls `run` until each
-/// index has been in one batch, copying tensors of other layouts in and out around it.
+/// Checks the lists, and returns the workspace that they need. With a context, also calls `run`
+/// until each index has been in one batch, copying tensors of other layouts in and out around it.
 size_t for_each_batch(const char* op, std::span<const ListInfo> lists, const Context* ctx,
                       FunctionRef<void(Batch)> run);
 

@@ -28,6 +28,7 @@ struct Table {
   static constexpr int kCapacity = larger<int>(kBytes / (sizeof(Record) + sizeof(int32_t)), 1);
 
   int32_t size;
+  int32_t chunk_elements;
   int32_t chunk_ends[kCapacity];
   Record records[kCapacity];
 
@@ -52,36 +53,55 @@ struct Table {
 /// One thread's share of one list: kUnroll packs, all loaded before any is stored.
 template <class L, int kWidth, int kUnroll>
 struct Share {
-  using Packed = Pack<typename L::Stored, kWidth>;
-  Packed* data;
+  /// A complex number may be aligned as its parts are and no better.
+  struct Single {
+    typename L::Stored values[1];
+  };
+  using Packed = std::conditional_t<kWidth == 1, Single, Pack<typename L::Stored, kWidth>>;
+  typename L::Stored* data;
+  bool present;
+  bool aligned;  ///< A written list always is.
   Packed packs[kUnroll];
 
   __device__ __forceinline__ void load(int u, int pack) {
-    if constexpr (L::kReads) packs[u] = data[pack];
+    if constexpr (!L::kWrites && kWidth > 1) {
+      if (!aligned) {
+        // The warp's loads fall in the same few lines, so L1 serves all but the first.
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) packs[u].values[i] = data[pack * kWidth + i];
+        return;
+      }
+    }
+    if constexpr (L::kReads) packs[u] = present ? reinterpret_cast<Packed*>(data)[pack] : Packed{};
   }
   __device__ __forceinline__ void store(int u, int pack) {
-    if constexpr (L::kWrites) data[pack] = packs[u];
+    if constexpr (L::kWrites) {
+      if (present) reinterpret_cast<Packed*>(data)[pack] = packs[u];
+    }
   }
 };
 
+/// Packs are numbered from the shares' first element, which is at `position`.
 template <int kWidth, int kUnroll, class Functor, class... Lists>
 __device__ __forceinline__ void visit_packs(Functor& functor, Accumulator<Functor>& accumulator,
-                                            int begin, int end,
+                                            uint32_t position, int end,
                                             Share<Lists, kWidth, kUnroll>... shares) {
 #pragma unroll 1
-  for (int base = begin + threadIdx.x; base < end; base += kUnroll * kChunkThreads) {
+  for (int base = threadIdx.x; base < end; base += kUnroll * kChunkThreads) {
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
       if (base + u * kChunkThreads < end) (shares.load(u, base + u * kChunkThreads), ...);
     }
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      if (base + u * kChunkThreads >= end) break;
+      const int pack = base + u * kChunkThreads;
+      if (pack >= end) break;
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        Elements<Lists...>::visit(functor, accumulator, shares.packs[u].values[i]...);
+        Elements<Lists...>::visit(functor, accumulator, {position + pack * kWidth + i},
+                                  shares.packs[u].values[i]...);
       }
-      (shares.store(u, base + u * kChunkThreads), ...);
+      (shares.store(u, pack), ...);
     }
   }
 }
@@ -98,24 +118,55 @@ struct ChunkVisitor {
   static constexpr int kUnroll =
       larger<int>(1, 64 / (kWidth * (sizeof(typename Lists::Stored) + ...)));
 
+  /// Where written lists are aligned unlike each other, accesses are single elements, and many.
+  static constexpr int kSingleUnroll = (Lists::kWrites + ...) > 1 && kWidth >= 4 ? 4 : 1;
+  /// Two rounds for each thread. Longer chunks spread the running blocks over more of the memory,
+  /// and shorter ones repeat begin() too often; either costs a few percent.
+  static constexpr int kElements = 2 * kChunkThreads * kWidth * kUnroll;
+
+  /// Chunks after the first start a few elements late, where the written lists are aligned.
   template <class Functor, size_t... kList>
   __device__ __forceinline__ static void visit(Functor& functor, Accumulator<Functor>& accumulator,
-                                               void* const* data, int64_t first, int count,
-                                               std::index_sequence<kList...>) {
-    const int packs = (is_aligned(data[kList], 16) && ...) ? count / kWidth : 0;
-    visit_packs(functor, accumulator, 0, packs,
-                share<Lists, kWidth, kUnroll>(data[kList], first)...);
-    visit_packs(functor, accumulator, packs * kWidth, count,
-                share<Lists, 1, 2>(data[kList], first)...);
+                                               void* const* data, int64_t numel, int64_t first,
+                                               int chunk_elements, std::index_sequence<kList...>) {
+    int head = -1;
+    ((head = head < 0 && Lists::kWrites ? before_alignment<Lists>(data[kList]) : head), ...);
+    head = larger(head, 0);
+    const bool in_packs = ((!Lists::kWrites || (Lists::kOptional && data[kList] == nullptr) ||
+                            is_aligned(element<Lists>(data[kList], head), 16)) &&
+                           ...);
+    if (!in_packs) head = 0;
+    const int64_t start = first + head;
+    const int count = larger<int64_t>(smaller<int64_t>(numel - start, chunk_elements), 0);
+    const int packs = in_packs ? count / kWidth : 0;
+    visit_packs(functor, accumulator, start, packs,
+                share<Lists, kWidth, kUnroll>(data[kList], start)...);
+#pragma unroll 1
+    for (int is_head = 0; is_head <= (first == 0 && head > 0); ++is_head) {
+      const int64_t from = is_head ? 0 : start + packs * kWidth;
+      const int singles = is_head ? smaller<int64_t>(numel, head) : count - packs * kWidth;
+      visit_packs(functor, accumulator, from, singles,
+                  share<Lists, 1, kSingleUnroll>(data[kList], from)...);
+    }
   }
 
  private:
+  template <class L>
+  __device__ __forceinline__ static typename L::Stored* element(void* data, int64_t index) {
+    return static_cast<typename L::Stored*>(data) + index;
+  }
+
+  template <class L>
+  __device__ __forceinline__ static int before_alignment(void* data) {
+    return -reinterpret_cast<uintptr_t>(data) % 16 / sizeof(typename L::Stored);
+  }
+
   template <class L, int kPack, int kPacks>
   __device__ __forceinline__ static Share<L, kPack, kPacks> share(void* data, int64_t first) {
-    using Mine = Share<L, kPack, kPacks>;
-    return {
-        reinterpret_cast<typename Mine::Packed*>(static_cast<typename L::Stored*>(data) + first),
-        {}};
+    return {element<L>(data, first),
+            !L::kOptional || data != nullptr,
+            is_aligned(element<L>(data, first), 16),
+            {}};
   }
 };
 
@@ -133,18 +184,24 @@ __device__ typename Functor::Sum combine_block(typename Functor::Sum sum) {
   return sum;
 }
 
-// Without a number of blocks in the bounds, ptxas spills a few registers to fit one more block.
+/// Without a number of blocks in the bounds, ptxas spills a few registers to fit one more block.
+/// With it, ptxas uses all that it allows, so a functor that is known to need fewer says so.
+template <class Functor>
+inline constexpr int kBlocksPerSm = 2;
+template <class Functor>
+  requires requires { Functor::kBlocksPerSm; }
+inline constexpr int kBlocksPerSm<Functor> = Functor::kBlocksPerSm;
+
 template <class Functor, class Records, class... Lists>
-__global__ void __launch_bounds__(kChunkThreads, 2)
+__global__ void __launch_bounds__(kChunkThreads, kBlocksPerSm<Functor>)
     multi_tensor_kernel(const __grid_constant__ Records table, Functor functor, void* partials) {
   const int slot = table.slot_of(blockIdx.x);
   const auto& record = table.records[slot];
-  const int64_t first = (blockIdx.x - table.first_chunk(slot)) * kChunkElements;
-  begin_tensor(functor, record.index, record.extra);
+  const int64_t first = (blockIdx.x - table.first_chunk(slot)) * int64_t{table.chunk_elements};
+  if (!begin_tensor(functor, record.index, record.extra)) return;
   Accumulator<Functor> accumulator;
-  ChunkVisitor<Lists...>::visit(functor, accumulator, record.data, first,
-                                smaller(record.numel - first, kChunkElements),
-                                std::index_sequence_for<Lists...>());
+  ChunkVisitor<Lists...>::visit(functor, accumulator, record.data, record.numel, first,
+                                table.chunk_elements, std::index_sequence_for<Lists...>());
   if constexpr (Reducing<Functor>) {
     const auto sum = combine_block<Functor>(accumulator.sum);
     if (threadIdx.x == 0) static_cast<typename Functor::Sum*>(partials)[blockIdx.x] = sum;
@@ -165,36 +222,63 @@ __global__ void __launch_bounds__(kChunkThreads)
   if (threadIdx.x == 0) results[table.records[blockIdx.x].index] = sum;
 }
 
+template <int kBytes>
+struct CounterTable {
+  static constexpr int kCapacity = kBytes / sizeof(float*);
+
+  int32_t size;
+  float* counters[kCapacity];
+};
+
 /// Its own launch, since the blocks that read a counter cannot wait for one that writes it.
-template <class Records>
-__global__ void advance_steps_kernel(const __grid_constant__ Records table) {
+template <class Counters, class Gate>
+__global__ void __launch_bounds__(gpu::kWarpSize, 1)
+    advance_steps_kernel(const __grid_constant__ Counters table, Gate gate) {
   const int64_t slot = gpu::global_thread();
-  if (slot < table.size) *table.records[slot].extra.value += 1;
+  if (slot < table.size && !gate.skips()) atomicAdd(table.counters[slot], 1.0F);
 }
 
 struct GpuRunner {
   static void check_usable() {}
 
+  /// Adds one to each entry's counter, unless the gate skips.
+  template <class Extra, class Gate>
+  static void advance(const Extra& extra, const Gate& gate, Batch batch, void* stream) {
+    const auto send = [&]<class Counters>(std::type_identity<Counters>) {
+      Counters table;
+      for (table.size = 0; table.size < Counters::kCapacity && !batch.empty();
+           batch = batch.subspan(1)) {
+        if (float* counter = record_of(extra, batch[0]).value)
+          table.counters[table.size++] = counter;
+      }
+      gpu::launch(advance_steps_kernel<Counters, Gate>,
+                  {ceil_div(table.size, gpu::kWarpSize), gpu::kWarpSize}, stream, table, gate);
+    };
+    using Short = CounterTable<2 * kShortTableBytes + 768>;
+    while (!batch.empty()) {
+      batch.size() <= Short::kCapacity ? send(std::type_identity<Short>())
+                                       : send(std::type_identity<CounterTable<kLongTableBytes>>());
+    }
+  }
+
   template <class... Lists, class Functor, class Extra>
   static void apply(const Functor& functor, const Extra& extra, Batch batch, void* stream) {
     static_assert(!Reducing<Functor>, "a functor with a Sum goes to multi_tensor_reduce");
-    for_each_table<sizeof...(Lists)>(extra, batch, [&]<class Records>(const Records& table) {
-      if constexpr (std::is_same_v<Extra, Steps>) {
-        gpu::launch(advance_steps_kernel<Records>,
-                    {ceil_div(table.size, gpu::kWarpSize), gpu::kWarpSize}, stream, table);
-      }
-      visit<Lists...>(functor, table, nullptr, stream);
-    });
+    if constexpr (std::is_same_v<Extra, Steps>) advance(extra, OpenGate{}, batch, stream);
+    for_each_table<sizeof...(Lists)>(
+        extra, batch, ChunkVisitor<Lists...>::kElements,
+        [&](const auto& table) { visit<Lists...>(functor, table, nullptr, stream); });
   }
 
   template <class... Lists, class Functor, class Sum>
   static void reduce(const Functor& functor, Batch batch, Sum* partials, Sum* results,
                      void* stream) {
-    for_each_table<sizeof...(Lists)>(NoExtra{}, batch, [&]<class Records>(const Records& table) {
-      visit<Lists...>(functor, table, partials, stream);
-      gpu::launch(combine_partials_kernel<Functor, Records>, {table.size, kChunkThreads}, stream,
-                  table, partials, results);
-    });
+    for_each_table<sizeof...(Lists)>(
+        NoExtra{}, batch, kChunkElements, [&]<class Records>(const Records& table) {
+          visit<Lists...>(functor, table, partials, stream);
+          gpu::launch(combine_partials_kernel<Functor, Records>, {table.size, kChunkThreads},
+                      stream, table, partials, results);
+        });
   }
 
  private:
@@ -206,19 +290,22 @@ struct GpuRunner {
   }
 
   template <int kLists, class Extra, class Function>
-  static void for_each_table(const Extra& extra, Batch batch, const Function& function) {
-    using Short = Table<kLists, decltype(extra.record(0)), kShortTableBytes>;
-    using Long = Table<kLists, decltype(extra.record(0)), kLongTableBytes>;
+  static void for_each_table(const Extra& extra, Batch batch, int chunk_elements,
+                             const Function& function) {
+    using Record = decltype(record_of(extra, batch[0]));
+    using Short = Table<kLists, Record, kShortTableBytes>;
+    using Long = Table<kLists, Record, kLongTableBytes>;
     while (!batch.empty()) {
-      batch = batch.size() <= Short::kCapacity ? send<Short>(extra, batch, function)
-                                               : send<Long>(extra, batch, function);
+      batch = batch.size() <= Short::kCapacity ? send<Short>(extra, batch, chunk_elements, function)
+                                               : send<Long>(extra, batch, chunk_elements, function);
     }
   }
 
   /// Returns the entries that did not fit.
   template <class Records, class Extra, class Function>
-  static Batch send(const Extra& extra, Batch batch, const Function& function) {
+  static Batch send(const Extra& extra, Batch batch, int chunk_elements, const Function& function) {
     Records table;
+    table.chunk_elements = chunk_elements;
     table.size = smaller<size_t>(batch.size(), Records::kCapacity);
     for (int slot = 0; slot < table.size; ++slot) {
       const Entry& entry = batch[slot];
@@ -227,9 +314,9 @@ struct GpuRunner {
         record.data[list] = entry.data[list];
       record.numel = entry.numel;
       record.index = static_cast<int32_t>(entry.index);
-      record.extra = extra.record(entry.index);
+      record.extra = record_of(extra, entry);
       // 2^31 chunks would be more elements than any GPU holds, so the totals fit.
-      table.chunk_ends[slot] = table.first_chunk(slot) + ceil_div(entry.numel, kChunkElements);
+      table.chunk_ends[slot] = table.first_chunk(slot) + ceil_div(entry.numel, chunk_elements);
     }
     function(table);
     return batch.subspan(table.size);

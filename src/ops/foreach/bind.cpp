@@ -1,179 +1,163 @@
-#include <algorithm>
-
+#include "ops/foreach/lists.h"
 #include "python/call.h"
-#include "rabbet/foreach.h"
 
 namespace rabbet::python {
 namespace {
 
-using foreach::Number;
+using namespace detail;
 
-/// Everything of a call that has one item for each tensor, and so is split between devices.
-struct Lists {
-  std::vector<TensorView> tensors;
-  std::vector<TensorView> a = {};
-  std::vector<TensorView> b = {};
-  std::vector<Number> numbers = {};
-
-  [[nodiscard]] Lists on(Device device) const {
-    return {on_device<TensorView>(device, tensors, tensors),
-            on_device<TensorView>(device, tensors, a), on_device<TensorView>(device, tensors, b),
-            on_device<Number>(device, tensors, numbers)};
-  }
+struct NamedList {
+  const char* name;
+  Any list;
 };
 
-/// Checks the lists as a whole, so that nothing changes before an error, then runs on each device.
-template <class Args, class MakeArgs>
-nb::object update(Call& call, const Lists& lists, size_t (*workspace)(const Args&),
-                  void (*function)(const Args&, const Context&), const MakeArgs& make_args) {
-  const size_t bytes = workspace(make_args(lists));
-  for (const Device device : devices_of(lists.tensors)) {
-    call.launch(device, bytes, [&](const Context& ctx) {
-      call.spans_devices() ? function(make_args(lists.on(device)), ctx)
-                           : function(make_args(lists), ctx);
-    });
+/// Streams the lists into the plan that `make_plan(length)` gives.
+ListPlan read_lists(Call& call, std::span<const NamedList> lists, bool writes_first,
+                    FunctionRef<ListPlan(size_t)> make_plan) {
+  constexpr size_t kMostLists = 3;
+  constexpr int64_t kBlock = 32;
+  nb::tuple held[kMostLists];
+  PyObject** items[kMostLists] = {};
+  for (size_t i = 0; i < lists.size(); ++i) {
+    held[i] = call.hold_list(lists[i].name, lists[i].list);
+    items[i] = PySequence_Fast_ITEMS(held[i].ptr());
   }
-  return call.finish();
-}
+  const int64_t count = std::ssize(held[0]);
+  ListPlan plan = make_plan(count);
+  for (size_t i = 1; i < lists.size(); ++i) plan.check_length(lists[i].name, held[i].size());
 
-bool is_list(Any object) { return PyList_Check(object.ptr()) || PyTuple_Check(object.ptr()); }
-
-/// Returns the one number, or fills lists.numbers with one for each tensor.
-std::optional<Number> read_numbers(const Call& call, const char* name, Any given, Lists& lists) {
-  if (is_array(given)) {
-    throw TypeError(call.op(), name, " is an array; expected a number or a list of numbers.");
+  TensorRef refs[kMostLists][kBlock];
+  for (int64_t index = 0; index < count; ++index) {
+    const int64_t place = index % kBlock;
+    RefRow plain;
+    for (size_t i = 0; i < lists.size(); ++i) {
+      if (place == 0)
+        view_plain_tensors(std::span(items[i] + index, smaller(count - index, kBlock)), refs[i]);
+      plain.refs[i] = &refs[i][place];
+    }
+    if (plan.add_if_regular(index, plain)) {
+      call.note_tensor(plain.refs[0]->device);
+      if (writes_first) call.note_written({lists[0].name, index}, items[0][index]);
+      continue;
+    }
+    TensorView views[kMostLists];
+    Row row;
+    for (size_t i = 0; i < lists.size(); ++i) {
+      const ArgName name(lists[i].name, index);
+      i == 0 && writes_first ? call.read_output(name, items[i][index], views[i])
+                             : call.read_input(name, items[i][index], views[i]);
+      row.views[i] = &views[i];
+    }
+    plan.add(index, row);
   }
-  if (!is_list(given)) return call.number(name, given);
-  for (const Any item : given) {
-    const ArgName item_name(name, std::ssize(lists.numbers));
-    if (is_array(item)) throw TypeError(call.op(), item_name, " is an array; expected a number.");
-    lists.numbers.push_back(call.number(item_name, item));
+  return plan;
+}
+
+/// One in-place call. The lists are read first, since their framework decides the stream.
+class Update {
+ public:
+  Update(const ListOperator& op, Any tensors, Any a = {}, Any b = {})
+      : call(op.name), op_(op), plan_(read(tensors, a, b)) {}
+
+  void read_numbers(Any given) {
+    if (is_array(given)) {
+      throw TypeError(op_.name, op_.numbers,
+                      " is an array; expected a number or a list of numbers.");
+    }
+    if (!is_list(given)) {
+      operands.numbers = call.number(op_.numbers, given);
+      return;
+    }
+    for (const Any item : given) {
+      const ArgName name(op_.numbers, std::ssize(numbers_));
+      if (is_array(item)) throw TypeError(op_.name, name, " is an array; expected a number.");
+      numbers_.push_back(call.number(name, item));
+    }
+    operands.numbers = std::span<const Number>(numbers_);
   }
-  return {};
-}
 
-foreach
-  ::Numbers numbers(const std::optional<Number>& single, const Lists& lists) {
-    return single ? foreach::Numbers(*single) : foreach::Numbers(std::span(lists.numbers));
+  nb::object run() {
+    const ListProblem problem = prepare_update(op_, operands, plan_);
+    for (const Device device : plan_.devices()) {
+      call.launch(device, plan_.workspace_bytes(),
+                  [&](const Context& ctx) { run_update(problem, plan_, ctx); });
+    }
+    return call.finish();
   }
 
-nb::object binary(const char* op, size_t (*workspace)(const foreach::BinaryArgs&),
-                  void (*function)(const foreach::BinaryArgs&, const Context&), Any tensors,
-                  Any other, Any alpha) {
-  Call call(op);
-  Lists lists{call.outputs("tensors", tensors)};
-  const bool partners = is_list(other) && nb::len(other) > 0 && is_array(other[0]);
-  std::optional<Number> single;
-  std::optional<TensorView> on_gpu;
-  if (partners) {
-    lists.a = call.inputs("other", other);
-  } else if (is_array(other)) {
-    const auto scalar = call.scalar("other", other);
-    if (const auto* view = std::get_if<TensorView>(&scalar)) on_gpu = *view;
-    if (const auto* value = std::get_if<double>(&scalar)) single = *value;
-  } else {
-    single = read_numbers(call, "other", other, lists);
+  static bool is_list(Any object) {
+    return PyList_Check(object.ptr()) || PyTuple_Check(object.ptr());
   }
-  const Number factor = call.number("alpha", alpha);
-  return update(call, lists, workspace, function, [&](const Lists& part) {
-    foreach
-      ::BinaryArgs args{part.tensors, std::span<const Number>(part.numbers), factor};
-    if (partners) args.other = TensorList(part.a);
-    if (single) args.other = *single;
-    if (on_gpu) args.other = *on_gpu;
-    return args;
-  });
+
+  Call call;
+  Operands operands;
+
+ private:
+  ListPlan read(Any tensors, Any a, Any b) {
+    const NamedList lists[] = {{op_.op == ListOp::kClip ? "grads" : "tensors", tensors},
+                               {op_.partners[0], a},
+                               {op_.partners[1], b}};
+    return read_lists(call,
+                      std::span(lists, b.is_valid()   ? 3
+                                       : a.is_valid() ? 2
+                                                      : 1),
+                      true, [&](size_t count) { return op_.plan(count); });
+  }
+
+  const ListOperator& op_;
+  ListPlan plan_;
+  std::vector<Number> numbers_;
+};
+
+template <const BinaryOperator& kOp>
+nb::object with_alpha(Any tensors, Any other, Any alpha) {
+  const bool partners = Update::is_list(other) && nb::len(other) > 0 && is_array(other[0]);
+  Update update(partners ? kOp.with_list : kOp.with_scalar, tensors, partners ? other : Any());
+  if (!partners && is_array(other)) {
+    std::visit([&](const auto& scalar) { update.operands.numbers = scalar; },
+               update.call.scalar("other", other));
+  } else if (!partners) {
+    update.read_numbers(other);
+  }
+  update.operands.alpha = update.call.number("alpha", alpha);
+  return update.run();
 }
 
-nb::object add(Any tensors, Any other, Any alpha) {
-  return binary("rabbet.foreach.add_", foreach::add_workspace, foreach::add_, tensors, other,
-                alpha);
+template <const BinaryOperator& kOp>
+nb::object binary(Any tensors, Any other) {
+  return with_alpha<kOp>(tensors, other, nb::int_(1));
 }
 
-nb::object sub(Any tensors, Any other, Any alpha) {
-  return binary("rabbet.foreach.sub_", foreach::sub_workspace, foreach::sub_, tensors, other,
-                alpha);
+template <const ListOperator& kOp>
+nb::object ternary(Any tensors, Any a, Any b, Any value) {
+  Update update(kOp, tensors, a, b);
+  update.read_numbers(value);
+  return update.run();
 }
 
-nb::object mul(Any tensors, Any other) {
-  return binary("rabbet.foreach.mul_", foreach::mul_workspace, foreach::mul_, tensors, other,
-                nb::int_(1));
-}
-
-nb::object divide(Any tensors, Any other) {
-  return binary("rabbet.foreach.div_", foreach::div_workspace, foreach::div_, tensors, other,
-                nb::int_(1));
+template <const ListOperator& kOp>
+nb::object unary(Any tensors) {
+  return Update(kOp, tensors).run();
 }
 
 nb::object lerp(Any tensors, Any ends, Any weight) {
-  Call call("rabbet.foreach.lerp_");
-  Lists lists{call.outputs("tensors", tensors), call.inputs("ends", ends)};
-  const auto single = read_numbers(call, "weight", weight, lists);
-  return update(call, lists, foreach::lerp_workspace, foreach::lerp_, [&](const Lists& part) {
-    return foreach::LerpArgs{part.tensors, part.a, numbers(single, part)};
-  });
+  return ternary<kListLerp>(tensors, ends, {}, weight);
 }
 
-nb::object ternary(const char* op, size_t (*workspace)(const foreach::TernaryArgs&),
-                   void (*function)(const foreach::TernaryArgs&, const Context&), Any tensors,
-                   Any a, Any b, Any value) {
-  Call call(op);
-  Lists lists{call.outputs("tensors", tensors), call.inputs("a", a), call.inputs("b", b)};
-  const auto single = read_numbers(call, "value", value, lists);
-  return update(call, lists, workspace, function, [&](const Lists& part) {
-    return foreach::TernaryArgs{part.tensors, part.a, part.b, numbers(single, part)};
-  });
-}
-
-nb::object addcmul(Any tensors, Any a, Any b, Any value) {
-  return ternary("rabbet.foreach.addcmul_", foreach::addcmul_workspace, foreach::addcmul_, tensors,
-                 a, b, value);
-}
-
-nb::object addcdiv(Any tensors, Any a, Any b, Any value) {
-  return ternary("rabbet.foreach.addcdiv_", foreach::addcdiv_workspace, foreach::addcdiv_, tensors,
-                 a, b, value);
-}
-
-nb::object copy(Any tensors, Any sources) {
-  Call call("rabbet.foreach.copy_");
-  const Lists lists{call.outputs("tensors", tensors), call.inputs("sources", sources)};
-  return update(call, lists, foreach::copy_workspace, foreach::copy_,
-                [](const Lists& part) { return foreach::CopyArgs{part.tensors, part.a}; });
-}
-
-foreach
-  ::UnaryArgs unary_args(const Lists& part) { return {part.tensors}; }
-
-nb::object zero(Any tensors) {
-  Call call("rabbet.foreach.zero_");
-  return update(call, {call.outputs("tensors", tensors)}, foreach::zero_workspace, foreach::zero_,
-                unary_args);
-}
-
-nb::object square_root(Any tensors) {
-  Call call("rabbet.foreach.sqrt_");
-  return update(call, {call.outputs("tensors", tensors)}, foreach::sqrt_workspace, foreach::sqrt_,
-                unary_args);
-}
+nb::object copy(Any tensors, Any sources) { return Update(kListCopy, tensors, sources).run(); }
 
 nb::object clamp(Any tensors, Any min, Any max) {
-  Call call("rabbet.foreach.clamp_");
-  const Lists lists{call.outputs("tensors", tensors)};
-  const auto low = call.optional_real("min", min);
-  const auto high = call.optional_real("max", max);
-  return update(call, lists, foreach::clamp_workspace, foreach::clamp_,
-                [&](const Lists& part) { return foreach::ClampArgs{part.tensors, low, high}; });
+  Update update(kListClamp, tensors);
+  update.operands.min = update.call.optional_real("min", min);
+  update.operands.max = update.call.optional_real("max", max);
+  return update.run();
 }
 
 nb::object clip(Any tensors, Any total_norm, Any max_norm) {
-  Call call("rabbet.foreach.clip_grad_norm_");
-  const Lists lists{call.outputs("grads", tensors)};
-  const TensorView norm = call.input("total_norm", total_norm);
-  const double most = call.real("max_norm", max_norm);
-  if (call.spans_devices()) return nb::borrow(Py_NotImplemented);
-  return update(call, lists, foreach::clip_workspace, foreach::clip_,
-                [&](const Lists& part) { return foreach::ClipArgs{part.tensors, norm, most}; });
+  Update update(kListClip, tensors);
+  update.operands.numbers = update.call.input("total_norm", total_norm);
+  update.operands.max = update.call.real("max_norm", max_norm);
+  return update.call.spans_devices() ? nb::borrow(Py_NotImplemented) : update.run();
 }
 
 /// Like clip, this returns NotImplemented for tensors on several devices, once it has checked them:
@@ -181,34 +165,30 @@ nb::object clip(Any tensors, Any total_norm, Any max_norm) {
 nb::object norm(Any tensors, Any ord, Any whole) {
   const bool total = is_truthy(whole);
   Call call(total ? "rabbet.foreach.total_norm" : "rabbet.foreach.norm");
-  const std::vector<TensorView> views = call.inputs("tensors", tensors);
-  foreach
-    ::NormArgs args{views, {}, call.real("ord", ord)};
-  const bool wide = std::ranges::any_of(views, [](const TensorView& view) {
-    return view.dtype == DType::kFloat64 || view.dtype == DType::kComplex128;
+  const NamedList list{"tensors", tensors};
+  const ListPlan plan = read_lists(call, {&list, 1}, false, [&](size_t count) {
+    return norm_plan(call.op(), list.name, count);
   });
-  call.result(args.out, total ? Dims{} : Dims{std::ssize(views)},
-              wide ? DType::kFloat64 : DType::kFloat32);
-  const auto workspace = total ? foreach::total_norm_workspace : foreach::norm_workspace;
-  if (!call.spans_devices())
-    return call.run(args, workspace, total ? foreach::total_norm : foreach::norm);
-  (void)workspace(args);
+  PlannedNorm args{&plan, {}, call.real("ord", ord), total};
+  call.result(args.out, total ? Dims{} : Dims{plan.size()}, norm_dtype(plan));
+  if (!call.spans_devices()) return call.run(args, planned_norm_workspace, planned_norm);
+  planned_norm_workspace(args);
   return nb::borrow(Py_NotImplemented);
 }
 
 }  // namespace
 
 void bind_foreach(nb::module_& module) {
-  define(module, "foreach_add_", add);
-  define(module, "foreach_sub_", sub);
-  define(module, "foreach_mul_", mul);
-  define(module, "foreach_div_", divide);
+  define(module, "foreach_add_", with_alpha<kListAdd>);
+  define(module, "foreach_sub_", with_alpha<kListSub>);
+  define(module, "foreach_mul_", binary<kListMul>);
+  define(module, "foreach_div_", binary<kListDiv>);
   define(module, "foreach_lerp_", lerp);
-  define(module, "foreach_addcmul_", addcmul);
-  define(module, "foreach_addcdiv_", addcdiv);
+  define(module, "foreach_addcmul_", ternary<kListAddcmul>);
+  define(module, "foreach_addcdiv_", ternary<kListAddcdiv>);
   define(module, "foreach_copy_", copy);
-  define(module, "foreach_zero_", zero);
-  define(module, "foreach_sqrt_", square_root);
+  define(module, "foreach_zero_", unary<kListZero>);
+  define(module, "foreach_sqrt_", unary<kListSqrt>);
   define(module, "foreach_clamp_", clamp);
   define(module, "foreach_clip_", clip);
   define(module, "foreach_norm", norm);

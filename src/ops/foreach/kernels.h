@@ -47,6 +47,7 @@ struct NormProblem {
   void* out;
   DType out_dtype;
   bool total;
+  Strided divisor = {};
 };
 
 RABBET_DECLARE_KERNELS(void update_lists(const ListProblem& problem, const TypedBatch& batch,

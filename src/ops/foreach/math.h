@@ -140,6 +140,8 @@ void visit_order(NormOrder order, const Function& function) {
 }
 
 RABBET_HOST_DEVICE void write_norm(const NormProblem& problem, int64_t index, double norm) {
+  const Strided& divisor = problem.divisor;
+  if (divisor.data != nullptr) norm /= load_float<double>(divisor.data, divisor.dtype, 0);
   if (problem.out_dtype == DType::kFloat64) {
     static_cast<double*>(problem.out)[index] = norm;
   } else {

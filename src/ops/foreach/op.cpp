@@ -1,150 +1,29 @@
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
-#include "core/check.h"
 #include "core/frame.h"
-#include "ops/foreach/kernels.h"
-#include "rabbet/foreach.h"
+#include "ops/foreach/lists.h"
 
-namespace rabbet::foreach {
+namespace rabbet::detail {
 namespace {
 
-using namespace detail;
-
-constexpr DTypeSet kAnyFloats = kFloats | kComplexes;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr Complex<double> kOne = {1, 0};
+constexpr Complex<double> kNan = {std::numeric_limits<double>::quiet_NaN(), 0};
 
-ListInfo updated(TensorList tensors) { return {"tensors", tensors, true, true}; }
-ListInfo overwritten(TensorList tensors) { return {"tensors", tensors, false, true}; }
-ListInfo partners(const char* name, TensorList tensors) { return {name, tensors, true, false}; }
-
-void check_real(const char* op, const char* name, Number number, TensorList tensors, size_t begin,
-                size_t end) {
-  for (size_t i = begin; number.imag() != 0 && i < end; ++i) {
-    if (kComplexes.contains(tensors[i].dtype)) continue;
-    throw TypeError(op, name, " is the complex number ", number, ", but tensors[", i,
-                    "] has dtype ", tensors[i].dtype, "; expected a real number.");
-  }
-}
-
-/// Points the problem at `given`, if that holds one number or a list of them.
-template <class Variant>
-void set_numbers(const char* op, const char* name, const Variant& given, TensorList tensors,
-                 ListProblem& problem) {
-  const Number* numbers = std::get_if<Number>(&given);
-  if (numbers != nullptr) check_real(op, name, *numbers, tensors, 0, tensors.size());
-  if (const auto* each = std::get_if<std::span<const Number>>(&given)) {
-    check_length(op, name, each->size(), updated(tensors));
-    for (size_t i = 0; i < each->size(); ++i) check_real(op, name, (*each)[i], tensors, i, i + 1);
-    numbers = each->data();
-    problem.numbers_stride = 1;
-  }
-  problem.numbers = numbers == nullptr ? &kOne : reinterpret_cast<const Complex<double>*>(numbers);
-}
-
-size_t update(const char* op, const ListProblem& problem, std::initializer_list<ListInfo> given,
-              DTypeSet dtypes, const Context* ctx) {
-  const std::span lists(given.begin(), given.size());
-  check_lists(op, lists, dtypes, problem.op == ListOp::kCopy);
-  const bool treats_parts_alike = problem.op == ListOp::kCopy || problem.op == ListOp::kZero ||
-                                  problem.op == ListOp::kClip ||
-                                  (problem.op == ListOp::kAdd && problem.factor.im == 0);
-  return for_each_typed_batch(op, lists, treats_parts_alike, ctx,
-                              [&](const TypedBatch& batch, const Queue& queue) {
-                                RABBET_KERNEL(queue.caps, update_lists)(problem, batch, queue);
-                              });
-}
-
-struct Binary {
-  const char* op;
-  ListOp with_scalar;
-  ListOp with_list;
-  DTypeSet dtypes;
-  double alpha_sign;  ///< 0 where alpha is ignored.
-
-  size_t operator()(const BinaryArgs& args, const Context* ctx) const {
-    ListProblem problem{with_scalar};
-    set_numbers(op, "other", args.other, args.tensors, problem);
-    if (alpha_sign != 0) {
-      check_real(op, "alpha", args.alpha, args.tensors, 0, args.tensors.size());
-      problem.factor = {alpha_sign * args.alpha.real(), alpha_sign * args.alpha.imag()};
+/// Tensor i's number is numbers[i * stride].
+void check_real(const ListPlan& plan, const char* name, const Number* numbers, int64_t stride) {
+  if (stride == 0 && numbers->imag() == 0) return;
+  for (const ListPlan::Part& part : plan.parts()) {
+    if (kComplexes.contains(part.dtype)) continue;
+    for (const Entry& entry : part.entries) {
+      const Number number = numbers[entry.index * stride];
+      if (number.imag() == 0) continue;
+      throw TypeError(plan.op(), name, " is the complex number ", number, ", but tensors[",
+                      entry.index, "] has dtype ", part.dtype, "; expected a real number.");
     }
-    if (const auto* others = std::get_if<TensorList>(&args.other)) {
-      problem.op = with_list;
-      return update(op, problem, {updated(args.tensors), partners("other", *others)}, dtypes, ctx);
-    }
-    if (const auto* scalar = std::get_if<TensorView>(&args.other)) {
-      check_shared_scalar(op, "other", *scalar, updated(args.tensors));
-      problem.device_scalar = {scalar->data, scalar->dtype, 0};
-    }
-    return update(op, problem, {updated(args.tensors)}, dtypes, ctx);
   }
-};
-
-constexpr Binary kAdd{"rabbet.foreach.add_", ListOp::kAddScalar, ListOp::kAdd, kAnyFloats, 1};
-constexpr Binary kSub{"rabbet.foreach.sub_", ListOp::kAddScalar, ListOp::kAdd, kAnyFloats, -1};
-constexpr Binary kMul{"rabbet.foreach.mul_", ListOp::kMulScalar, ListOp::kMul, kAnyFloats, 0};
-constexpr Binary kDiv{"rabbet.foreach.div_", ListOp::kDivScalar, ListOp::kDiv, kFloats, 0};
-
-struct Ternary {
-  const char* op;
-  ListOp kind;
-
-  size_t operator()(const TernaryArgs& args, const Context* ctx) const {
-    ListProblem problem{kind};
-    set_numbers(op, "value", args.value, args.tensors, problem);
-    return update(op, problem,
-                  {updated(args.tensors), partners("a", args.a), partners("b", args.b)}, kFloats,
-                  ctx);
-  }
-};
-
-constexpr Ternary kAddcmul{"rabbet.foreach.addcmul_", ListOp::kAddcmul};
-constexpr Ternary kAddcdiv{"rabbet.foreach.addcdiv_", ListOp::kAddcdiv};
-
-size_t run_lerp(const LerpArgs& args, const Context* ctx) {
-  constexpr const char* kOp = "rabbet.foreach.lerp_";
-  ListProblem problem{ListOp::kLerp};
-  set_numbers(kOp, "weight", args.weight, args.tensors, problem);
-  return update(kOp, problem, {updated(args.tensors), partners("ends", args.ends)}, kFloats, ctx);
-}
-
-size_t run_copy(const CopyArgs& args, const Context* ctx) {
-  return update("rabbet.foreach.copy_", {ListOp::kCopy},
-                {overwritten(args.tensors), partners("sources", args.sources)}, kAnyFloats, ctx);
-}
-
-size_t run_zero(const UnaryArgs& args, const Context* ctx) {
-  return update("rabbet.foreach.zero_", {ListOp::kZero}, {overwritten(args.tensors)}, kAnyFloats,
-                ctx);
-}
-
-size_t run_sqrt(const UnaryArgs& args, const Context* ctx) {
-  return update("rabbet.foreach.sqrt_", {ListOp::kSqrt}, {updated(args.tensors)}, kFloats, ctx);
-}
-
-size_t run_clamp(const ClampArgs& args, const Context* ctx) {
-  constexpr const char* kOp = "rabbet.foreach.clamp_";
-  if (!args.min && !args.max) {
-    throw ValueError(kOp, "neither min nor max is given; expected at least one.");
-  }
-  ListProblem problem{.op = ListOp::kClamp,
-                      .low = args.min.value_or(-kInfinity),
-                      .high = args.max.value_or(kInfinity)};
-  // A NaN bound makes every element NaN, which spares the usual case a test for each element.
-  const Complex<double> nan = {std::numeric_limits<double>::quiet_NaN(), 0};
-  if (std::isnan(problem.low) || std::isnan(problem.high)) problem = {ListOp::kAddScalar, &nan};
-  return update(kOp, problem, {updated(args.tensors)}, kFloats, ctx);
-}
-
-size_t run_clip(const ClipArgs& args, const Context* ctx) {
-  constexpr const char* kOp = "rabbet.foreach.clip_grad_norm_";
-  check_shared_scalar(kOp, "total_norm", args.total_norm, updated(args.tensors));
-  const ListProblem problem{.op = ListOp::kClip,
-                            .device_scalar = {args.total_norm.data, args.total_norm.dtype, 0},
-                            .high = args.max_norm};
-  return update(kOp, problem, {updated(args.tensors)}, kAnyFloats, ctx);
 }
 
 NormOrder check_order(const char* op, double ord) {
@@ -154,30 +33,30 @@ NormOrder check_order(const char* op, double ord) {
   throw ValueError(op, "ord is ", ord, "; expected 1, 2 or inf.");
 }
 
-size_t run_norm(const NormArgs& args, bool total, const Context* ctx) {
-  const char* op = total ? "rabbet.foreach.total_norm" : "rabbet.foreach.norm";
-  const ListInfo lists[] = {partners("tensors", args.tensors)};
-  check_lists(op, lists, kAnyFloats);
-  const int64_t count = std::ssize(args.tensors);
+size_t size_or_run(const PlannedNorm& args, const Context* ctx) {
+  const ListPlan& plan = *args.plan;
+  const char* op = plan.op();
   Checker(op, "out", args.out)
       .output("out", args.out, DTypeSet(DType::kFloat32) | DType::kFloat64,
-              total ? Dims{} : Dims{count});
-  const NormOrder order = check_order(op, args.ord);
-
+              args.total ? Dims{} : Dims{plan.size()});
   Frame frame(op, args.out.device, ctx);
-  const auto partials = static_cast<int64_t>(partials_bytes(args.tensors, sizeof(double)));
-  const NormProblem problem{order,
-                            reinterpret_cast<double*>(frame.take<char>(partials)),
-                            frame.take<double>(count),
-                            count,
-                            frame.dense_output(args.out),
-                            args.out.dtype,
-                            total};
-  const size_t staging = for_each_batch(op, lists, nullptr, [](Batch) {});
-  void* staging_memory = frame.take<char>(static_cast<int64_t>(staging));
+  NormProblem problem{check_order(op, args.ord),
+                      frame.take<double>(plan.chunks()),
+                      frame.take<double>(plan.size()),
+                      plan.size(),
+                      frame.dense_output(args.out),
+                      args.out.dtype,
+                      args.total};
+  if (const auto& scale = args.grad_scale) {
+    Checker(op, "out", args.out).input("grad_scale", *scale, kFloats);
+    plan.check_shared_scalar("grad_scale", *scale);
+    problem.divisor = {scale->data, scale->dtype, 0};
+  }
+  void* staging = frame.take<char>(static_cast<int64_t>(plan.workspace_bytes()));
   return frame.run([&](const Queue& queue) {
-    const Context inner{args.out.device, queue.stream, staging_memory, staging};
-    for_each_typed_batch(op, lists, false, &inner, [&](const TypedBatch& batch, const Queue&) {
+    const Context inner{args.out.device, queue.stream, staging, plan.workspace_bytes()};
+    plan.check_context(inner);
+    plan.run(inner, [&](const TypedBatch& batch, const Queue&) {
       RABBET_KERNEL(queue.caps, sum_lists)(problem, batch, queue);
     });
     if (args.out.numel() > 0) RABBET_KERNEL(queue.caps, finish_norms)(problem, queue);
@@ -186,35 +65,180 @@ size_t run_norm(const NormArgs& args, bool total, const Context* ctx) {
 
 }  // namespace
 
-void add_(const BinaryArgs& args, const Context& ctx) { kAdd(args, &ctx); }
-size_t add_workspace(const BinaryArgs& args) { return kAdd(args, nullptr); }
+ListPlan ListOperator::plan(size_t count) const {
+  const bool copies = op == ListOp::kCopy;
+  const ListRole roles[] = {
+      {op == ListOp::kClip ? "grads" : "tensors", !copies && op != ListOp::kZero, true},
+      {partners[0], true, false, copies ? Match::kAnyFloat : Match::kSame},
+      {partners[1], true, false}};
+  return {name,
+          std::span(roles, partners[1] != nullptr   ? 3
+                           : partners[0] != nullptr ? 2
+                                                    : 1),
+          dtypes, count};
+}
 
-void sub_(const BinaryArgs& args, const Context& ctx) { kSub(args, &ctx); }
-size_t sub_workspace(const BinaryArgs& args) { return kSub(args, nullptr); }
+ListProblem prepare_update(const ListOperator& op, const Operands& operands, ListPlan& plan) {
+  ListProblem problem{.op = op.op,
+                      .numbers = &kOne,
+                      .low = operands.min.value_or(-kInfinity),
+                      .high = operands.max.value_or(kInfinity)};
+  if (const auto* scalar = std::get_if<TensorView>(&operands.numbers)) {
+    plan.check_shared_scalar(op.numbers, *scalar);
+    problem.device_scalar = {scalar->data, scalar->dtype, 0};
+  } else {
+    const Number* numbers = std::get_if<Number>(&operands.numbers);
+    if (const auto* each = std::get_if<std::span<const Number>>(&operands.numbers)) {
+      plan.check_length(op.numbers, each->size());
+      numbers = each->data();
+      problem.numbers_stride = 1;
+    }
+    check_real(plan, op.numbers, numbers, problem.numbers_stride);
+    problem.numbers = reinterpret_cast<const Complex<double>*>(numbers);
+  }
+  if (op.alpha_sign != 0) {
+    check_real(plan, "alpha", &operands.alpha, 0);
+    problem.factor = {op.alpha_sign * operands.alpha.real(), op.alpha_sign * operands.alpha.imag()};
+  }
+  if (op.op == ListOp::kClamp) {
+    if (!operands.min && !operands.max) {
+      throw ValueError(op.name, "neither min nor max is given; expected at least one.");
+    }
+    // A NaN bound makes every element NaN, which spares the usual case a test for each element.
+    if (std::isnan(problem.low) || std::isnan(problem.high)) problem = {ListOp::kAddScalar, &kNan};
+  }
+  const bool treats_parts_alike = op.op == ListOp::kCopy || op.op == ListOp::kZero ||
+                                  op.op == ListOp::kClip ||
+                                  (op.op == ListOp::kAdd && problem.factor.im == 0);
+  if (treats_parts_alike) plan.view_complex_as_real();
+  return problem;
+}
 
-void mul_(const BinaryArgs& args, const Context& ctx) { kMul(args, &ctx); }
-size_t mul_workspace(const BinaryArgs& args) { return kMul(args, nullptr); }
+void run_update(const ListProblem& problem, const ListPlan& plan, const Context& ctx) {
+  plan.run(ctx, [&](const TypedBatch& batch, const Queue& queue) {
+    RABBET_KERNEL(queue.caps, update_lists)(problem, batch, queue);
+  });
+}
 
-void div_(const BinaryArgs& args, const Context& ctx) { kDiv(args, &ctx); }
-size_t div_workspace(const BinaryArgs& args) { return kDiv(args, nullptr); }
+ListPlan norm_plan(const char* op, const char* name, size_t count) {
+  const ListRole role{name, true, false};
+  return {op, {&role, 1}, kAnyFloats, count};
+}
+
+DType norm_dtype(const ListPlan& plan) {
+  const bool wide = std::ranges::any_of(plan.parts(), [](const ListPlan::Part& part) {
+    return part.dtype == DType::kFloat64 || part.dtype == DType::kComplex128;
+  });
+  return wide ? DType::kFloat64 : DType::kFloat32;
+}
+
+size_t planned_norm_workspace(const PlannedNorm& args) { return size_or_run(args, nullptr); }
+void planned_norm(const PlannedNorm& args, const Context& ctx) { size_or_run(args, &ctx); }
+
+}  // namespace rabbet::detail
+
+namespace rabbet::foreach {
+namespace {
+
+using namespace detail;
+
+size_t update(const ListOperator& op, std::initializer_list<TensorList> lists,
+              const Operands& operands, const Context* ctx) {
+  ListPlan plan = op.plan(lists.begin()->size());
+  plan.add_lists(lists);
+  const ListProblem problem = prepare_update(op, operands, plan);
+  if (ctx != nullptr) {
+    plan.check_context(*ctx);
+    run_update(problem, plan, *ctx);
+  }
+  return plan.workspace_bytes();
+}
+
+template <class Variant>
+Operands with_numbers(const Variant& given, Number alpha = 1) {
+  Operands operands{.alpha = alpha};
+  std::visit(
+      [&]<class T>(const T& value) {
+        if constexpr (!std::is_same_v<T, TensorList>) operands.numbers = value;
+      },
+      given);
+  return operands;
+}
+
+size_t binary(const BinaryOperator& op, const BinaryArgs& args, const Context* ctx) {
+  const Operands operands = with_numbers(args.other, args.alpha);
+  if (const auto* others = std::get_if<TensorList>(&args.other)) {
+    return update(op.with_list, {args.tensors, *others}, operands, ctx);
+  }
+  return update(op.with_scalar, {args.tensors}, operands, ctx);
+}
+
+size_t ternary(const ListOperator& op, const TernaryArgs& args, const Context* ctx) {
+  return update(op, {args.tensors, args.a, args.b}, with_numbers(args.value), ctx);
+}
+
+size_t run_lerp(const LerpArgs& args, const Context* ctx) {
+  return update(kListLerp, {args.tensors, args.ends}, with_numbers(args.weight), ctx);
+}
+
+size_t run_copy(const CopyArgs& args, const Context* ctx) {
+  return update(kListCopy, {args.tensors, args.sources}, {}, ctx);
+}
+
+size_t run_clamp(const ClampArgs& args, const Context* ctx) {
+  return update(kListClamp, {args.tensors}, {.min = args.min, .max = args.max}, ctx);
+}
+
+size_t run_clip(const ClipArgs& args, const Context* ctx) {
+  return update(kListClip, {args.tensors}, {.numbers = args.total_norm, .max = args.max_norm}, ctx);
+}
+
+size_t run_norm(const NormArgs& args, bool total, const Context* ctx) {
+  ListPlan plan = norm_plan(total ? "rabbet.foreach.total_norm" : "rabbet.foreach.norm", "tensors",
+                            args.tensors.size());
+  plan.add_lists({&args.tensors, 1});
+  return size_or_run({&plan, args.out, args.ord, total}, ctx);
+}
+
+}  // namespace
+
+void add_(const BinaryArgs& args, const Context& ctx) { binary(kListAdd, args, &ctx); }
+size_t add_workspace(const BinaryArgs& args) { return binary(kListAdd, args, nullptr); }
+
+void sub_(const BinaryArgs& args, const Context& ctx) { binary(kListSub, args, &ctx); }
+size_t sub_workspace(const BinaryArgs& args) { return binary(kListSub, args, nullptr); }
+
+void mul_(const BinaryArgs& args, const Context& ctx) { binary(kListMul, args, &ctx); }
+size_t mul_workspace(const BinaryArgs& args) { return binary(kListMul, args, nullptr); }
+
+void div_(const BinaryArgs& args, const Context& ctx) { binary(kListDiv, args, &ctx); }
+size_t div_workspace(const BinaryArgs& args) { return binary(kListDiv, args, nullptr); }
 
 void lerp_(const LerpArgs& args, const Context& ctx) { run_lerp(args, &ctx); }
 size_t lerp_workspace(const LerpArgs& args) { return run_lerp(args, nullptr); }
 
-void addcmul_(const TernaryArgs& args, const Context& ctx) { kAddcmul(args, &ctx); }
-size_t addcmul_workspace(const TernaryArgs& args) { return kAddcmul(args, nullptr); }
+void addcmul_(const TernaryArgs& args, const Context& ctx) { ternary(kListAddcmul, args, &ctx); }
+size_t addcmul_workspace(const TernaryArgs& args) { return ternary(kListAddcmul, args, nullptr); }
 
-void addcdiv_(const TernaryArgs& args, const Context& ctx) { kAddcdiv(args, &ctx); }
-size_t addcdiv_workspace(const TernaryArgs& args) { return kAddcdiv(args, nullptr); }
+void addcdiv_(const TernaryArgs& args, const Context& ctx) { ternary(kListAddcdiv, args, &ctx); }
+size_t addcdiv_workspace(const TernaryArgs& args) { return ternary(kListAddcdiv, args, nullptr); }
 
 void copy_(const CopyArgs& args, const Context& ctx) { run_copy(args, &ctx); }
 size_t copy_workspace(const CopyArgs& args) { return run_copy(args, nullptr); }
 
-void zero_(const UnaryArgs& args, const Context& ctx) { run_zero(args, &ctx); }
-size_t zero_workspace(const UnaryArgs& args) { return run_zero(args, nullptr); }
+void zero_(const UnaryArgs& args, const Context& ctx) {
+  update(kListZero, {args.tensors}, {}, &ctx);
+}
+size_t zero_workspace(const UnaryArgs& args) {
+  return update(kListZero, {args.tensors}, {}, nullptr);
+}
 
-void sqrt_(const UnaryArgs& args, const Context& ctx) { run_sqrt(args, &ctx); }
-size_t sqrt_workspace(const UnaryArgs& args) { return run_sqrt(args, nullptr); }
+void sqrt_(const UnaryArgs& args, const Context& ctx) {
+  update(kListSqrt, {args.tensors}, {}, &ctx);
+}
+size_t sqrt_workspace(const UnaryArgs& args) {
+  return update(kListSqrt, {args.tensors}, {}, nullptr);
+}
 
 void clamp_(const ClampArgs& args, const Context& ctx) { run_clamp(args, &ctx); }
 size_t clamp_workspace(const ClampArgs& args) { return run_clamp(args, nullptr); }

@@ -1,67 +1,43 @@
 // Walks a torch.optim.Optimizer's groups and state here, since with many small tensors that walk
-// is most of a step.
-#include <array>
+// is most of a step. Every address is read anew each time: PyTorch gives no notice when a storage
+// is replaced, and looking costs no more than checking a cache would.
+#include <algorithm>
+#include <deque>
+#include <sstream>
 
+#include "ops/foreach/lists.h"
+#include "ops/optim/step.h"
 #include "python/call.h"
-#include "rabbet/optim.h"
 
 namespace rabbet::python {
 namespace {
 
-enum List : uint8_t { kParams, kGrads, kExpAvgs, kExpAvgSqs, kSteps, kMaxExpAvgSqs, kListCount };
-using Lists = std::array<std::vector<TensorView>, kListCount>;
-
-struct Group {
-  Lists lists;
-  optim::AdamWArgs options;
-  size_t workspace_bytes = 0;
-
-  [[nodiscard]] optim::AdamWArgs with(const Lists& part) const {
-    optim::AdamWArgs args = options;
-    args.params = part[kParams];
-    args.grads = part[kGrads];
-    args.exp_avgs = part[kExpAvgs];
-    args.exp_avg_sqs = part[kExpAvgSqs];
-    args.steps = part[kSteps];
-    args.max_exp_avg_sqs = part[kMaxExpAvgSqs];
-    return args;
-  }
-
-  [[nodiscard]] Lists on(Device device) const {
-    Lists part;
-    for (int list = 0; list < kListCount; ++list) {
-      part[list] = on_device<TensorView>(device, lists[kParams], lists[list]);
-    }
-    return part;
-  }
-};
+using namespace detail;
 
 nb::object interned(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
 
-/// Invalid when the key, or the dict itself, is missing.
-Any lookup(Any dict, Any key) {
-  PyObject* item = dict.is_valid() ? PyDict_GetItemWithError(dict.ptr(), key.ptr()) : nullptr;
+/// Invalid when there is no such dict, or it has nothing or None for the key.
+nb::object lookup(Any dict, Any key) {
+  if (!dict.is_valid() || !PyDict_Check(dict.ptr())) return {};
+  PyObject* item = PyDict_GetItemWithError(dict.ptr(), key.ptr());
   if (item == nullptr && PyErr_Occurred() != nullptr) throw nb::python_error();
-  return item;
+  return item == Py_None ? nb::object() : nb::borrow(item);
 }
 
-/// Finds each parameter's state. A tensor's hash is a Python function, but the state was made in
-/// the order of the parameters, so the entry after the last one found is nearly always the one.
+/// A tensor's hash is a Python function, but the state was made in the order of the parameters, so
+/// the entry after the last one found is nearly always the one.
 class StateCursor {
  public:
   explicit StateCursor(Any state) : state_(state) {}
 
-  Any find(Any param) {
+  /// Invalid unless the next entry is this parameter's.
+  nb::object next_if(Any param) {
     Py_ssize_t next = position_;
     PyObject* key = nullptr;
     PyObject* value = nullptr;
-    if (PyDict_Next(state_.ptr(), &next, &key, &value) == 0 || key != param.ptr()) {
-      return lookup(state_, param);
-    }
+    if (PyDict_Next(state_.ptr(), &next, &key, &value) == 0 || key != param.ptr()) return {};
     position_ = next;
-    const Any found = value;
-    if (PyDict_Next(state_.ptr(), &next, &key, &value) != 0) prefetch_object(value);
-    return found;
+    return nb::borrow(value);
   }
 
  private:
@@ -69,83 +45,280 @@ class StateCursor {
   Py_ssize_t position_ = 0;
 };
 
-/// `state_of(param, amsgrad)` makes whatever state is missing.
-Group read_group(Call& call, Any group, StateCursor& state, Any state_of) {
-  constexpr const char* kNames[] = {"params",      "grads", "exp_avgs",
-                                    "exp_avg_sqs", "steps", "max_exp_avg_sqs"};
-  const nb::object keys[] = {interned("exp_avg"), interned("exp_avg_sq"), interned("step"),
-                             interned("max_exp_avg_sq")};
-  const nb::object grad_name = interned("grad");
-  const bool amsgrad = is_truthy(group["amsgrad"]);
-  const int list_count = amsgrad ? kListCount : kMaxExpAvgSqs;
-  const nb::tuple params = call.hold_list("params", group["params"]);
-
-  Group read;
-  for (int list = 0; list < list_count; ++list) read.lists[list].reserve(params.size());
-  for (int64_t position = 0; position < std::ssize(params); ++position) {
-    prefetch_ahead(params, position);
-    const Any param = params[position];
-    // The state is found first, so that it arrives in cache while the parameter is being read.
-    Any tensors[kListCount];
-    const auto find_state = [&](Any own) {
-      bool complete = true;
-      for (int list = kExpAvgs; list < list_count; ++list) {
-        tensors[list] = lookup(own, keys[list - kExpAvgs]);
-        prefetch_object(tensors[list]);
-        complete &= tensors[list].is_valid();
-      }
-      return complete;
-    };
-    const bool has_state = find_state(state.find(param));
-    const nb::object grad = nb::getattr(param, grad_name);
-    if (grad.is_none()) continue;
-    if (!has_state) find_state(state_of(param, amsgrad));
-    for (int list = kExpAvgs; list < list_count; ++list) {
-      call.hold(tensors[list]);
-      prefetch_fields(tensors[list]);
-    }
-    call.hold(grad);
-
-    const int64_t index = std::ssize(read.lists[kParams]);
-    call.read_output({kNames[kParams], index}, param, read.lists[kParams].emplace_back());
-    call.read_input({kNames[kGrads], index}, grad, read.lists[kGrads].emplace_back());
-    for (int list = kExpAvgs; list < list_count; ++list) {
-      call.read_own({kNames[list], index}, tensors[list], read.lists[list].emplace_back());
-    }
+StepProblem read_extras(const Call& call, Any optimizer, Rule rule) {
+  constexpr const char* kPrecisions[] = {"native", "master", "stochastic"};
+  StepProblem problem{rule};
+  const auto ema_decay = call.optional_real("ema_decay", optimizer.attr("ema_decay"));
+  problem.has_ema = ema_decay.has_value();
+  problem.ema_decay = ema_decay.value_or(0);
+  problem.seed = PyLong_AsUnsignedLongLongMask(optimizer.attr("seed").ptr());
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  const nb::str precision(nb::getattr(optimizer, "precision"));
+  const auto* found = std::ranges::find(kPrecisions, std::string_view(precision.c_str()));
+  if (found == std::end(kPrecisions)) {
+    throw ValueError(call.op(), "precision is '", precision.c_str(),
+                     "'; expected 'native', 'master' or 'stochastic'.");
   }
-
-  read.options.lr = call.scalar("lr", group["lr"]);
-  read.options.beta1 = call.real({"betas", 0}, group["betas"][0]);
-  read.options.beta2 = call.real({"betas", 1}, group["betas"][1]);
-  read.options.eps = call.real("eps", group["eps"]);
-  read.options.weight_decay = call.real("weight_decay", group["weight_decay"]);
-  read.options.maximize = is_truthy(group["maximize"]);
-  read.workspace_bytes = optim::adamw_workspace(read.with(read.lists));
-  return read;
+  problem.precision = static_cast<optim::Precision>(found - kPrecisions);
+  return problem;
 }
 
-/// Every group is checked before any is stepped.
-nb::object adamw_step(Any param_groups, Any state, Any state_of) {
-  Call call("rabbet.optim.AdamW");
-  std::vector<Group> groups;
-  StateCursor cursor(state);
-
-  for (const Any group : param_groups) {
-    groups.push_back(read_group(call, group, cursor, state_of));
+/// One step of every group. All are checked before any is stepped.
+class Stepper {
+ public:
+  Stepper(const char* op, Any optimizer, Rule rule)
+      : call_(op),
+        optimizer_(optimizer),
+        state_(optimizer.attr("state")),
+        cursor_(state_),
+        extras_(read_extras(call_, optimizer, rule)) {
+    const auto most = call_.optional_real("max_grad_norm", optimizer.attr("max_grad_norm"));
+    clips_ = most.has_value();
+    extras_.max_grad_norm = most.value_or(extras_.max_grad_norm);
   }
-  for (const Group& group : groups) {
-    for (const Device device : devices_of(group.lists[kParams])) {
-      call.launch(device, group.workspace_bytes, [&](const Context& ctx) {
-        call.spans_devices() ? optim::adamw(group.with(group.on(device)), ctx)
-                             : optim::adamw(group.with(group.lists), ctx);
-      });
+
+  /// Returns the norm of the gradients, or None if they are not clipped.
+  nb::object run() {
+    const nb::tuple groups = call_.hold_list("param_groups", optimizer_.attr("param_groups"));
+    std::vector<nb::tuple> params;
+    for (const Any group : groups) {
+      params.push_back(call_.hold_list("params", group["params"]));
+      total_count_ += params.back().size();
+    }
+    int64_t first_index = 0;
+    for (size_t i = 0; i < params.size(); ++i) {
+      read_group(groups[i], params[i], first_index);
+      first_index += std::ssize(params[i]);
+    }
+
+    // GradScaler sets these two for the length of a step.
+    const nb::object grad_scale = nb::getattr(optimizer_, "grad_scale", nb::none());
+    const nb::object found_inf = nb::getattr(optimizer_, "found_inf", nb::none());
+    nb::object norm = clips_ ? measure(grad_scale) : nb::none();
+
+    struct Launch {
+      GroupStep& step;
+      Device device;
+      GroupStep::Scalars scalars;
+    };
+    std::vector<Launch> launches;
+    for (Group& group : groups_) {
+      for (const Device device : group.step.plan().devices()) {
+        launches.push_back(
+            {group.step,
+             device,
+             {beside("lr", group.device_lr, device), beside("grad_scale", grad_scale, device),
+              beside("found_inf", found_inf, device), beside("grad_norm", norm, device)}});
+      }
+    }
+    for (const Launch& launch : launches) {
+      call_.launch(launch.device, launch.step.plan().workspace_bytes(),
+                   [&](const Context& ctx) { launch.step.run(launch.scalars, ctx); });
+    }
+    call_.finish();
+    return norm;
+  }
+
+ private:
+  /// The parameter, its gradient, its state lists and its counter.
+  static constexpr size_t kMostTensors = kMaxLists + 1;
+  /// Parameters whose tensors are found together, so that their cache misses overlap.
+  static constexpr int64_t kBlock = 16;
+
+  struct Group {
+    GroupStep step;
+    nb::object device_lr;
+  };
+
+  /// What a group's options need from each parameter's state: its lists, then maybe its counter.
+  struct Keys {
+    std::span<const GroupStep::StateList> lists;
+    std::vector<nb::object> names = {};
+
+    [[nodiscard]] bool is_needed(size_t i, DType dtype) const {
+      return i == lists.size() || !lists[i].for_16_bits_only || is_16_bit(dtype);
+    }
+  };
+
+  void read_group(Any group, const nb::tuple& params, int64_t first_index) {
+    StepProblem problem = extras_;
+    const nb::object lr = group["lr"];
+    const auto lr_value = call_.scalar("lr", lr);
+    const auto* host_lr = std::get_if<double>(&lr_value);
+    if (host_lr != nullptr) problem.lr = *host_lr;
+    problem.weight_decay = call_.real("weight_decay", group["weight_decay"]);
+    problem.maximize = is_truthy(group["maximize"]);
+    if (problem.rule == Rule::kAdam) {
+      problem.beta1 = call_.real({"betas", 0}, group["betas"][0]);
+      problem.beta2 = call_.real({"betas", 1}, group["betas"][1]);
+      problem.eps = call_.real("eps", group["eps"]);
+      problem.amsgrad = is_truthy(group["amsgrad"]);
+      problem.decoupled = is_truthy(group["decoupled_weight_decay"]);
+    } else {
+      problem.momentum = call_.real("momentum", group["momentum"]);
+      problem.dampening = call_.real("dampening", group["dampening"]);
+      problem.nesterov = is_truthy(group["nesterov"]);
+    }
+    groups_.push_back({{call_.op(), problem, params.size()}, host_lr != nullptr ? nb::none() : lr});
+    GroupStep& step = groups_.back().step;
+
+    Keys keys{step.state_lists()};
+    for (const auto& list : keys.lists) keys.names.push_back(interned(list.key));
+    if (step.needs_counters()) keys.names.push_back(interned("step"));
+    if (first_index == 0) call_.expect_to_hold(total_count_ * (keys.names.size() + 1) + 16);
+    const std::span items(PySequence_Fast_ITEMS(params.ptr()), params.size());
+    for (int64_t first = 0; first < std::ssize(items); first += kBlock) {
+      read_block(group, step.plan(), keys, first_index + first,
+                 items.subspan(first, smaller<int64_t>(std::ssize(items) - first, kBlock)));
+    }
+    step.plan().check_memory();
+  }
+
+  /// Borrowed from the call, which holds it; null for none.
+  PyObject* held(nb::object object) {
+    PyObject* borrowed = object.ptr();
+    if (borrowed != nullptr) call_.hold(std::move(object));
+    return borrowed;
+  }
+
+  void read_block(Any group, ListPlan& plan, const Keys& keys, int64_t first_index,
+                  std::span<PyObject*> params) {
+    const size_t width = 2 + keys.names.size();
+    prefetch_grads(params);
+    nb::object own[kBlock];
+    for (size_t i = 0; i < params.size(); ++i) own[i] = cursor_.next_if(params[i]);
+    PyObject* tensors[kBlock * kMostTensors];
+    int64_t indices[kBlock];
+    size_t rows = 0;
+    for (size_t i = 0; i < params.size(); ++i) {
+      nb::object grad = nb::getattr(params[i], grad_name_);
+      if (grad.is_none()) continue;
+      if (!own[i].is_valid() && !keys.names.empty()) own[i] = lookup(state_, params[i]);
+      PyObject** row = tensors + rows * width;
+      row[0] = params[i];
+      row[1] = held(std::move(grad));
+      for (size_t k = 0; k < keys.names.size(); ++k)
+        row[2 + k] = held(lookup(own[i], keys.names[k]));
+      indices[rows++] = first_index + static_cast<int64_t>(i);
+    }
+    view_plain_tensors(std::span(tensors, rows * width), refs_);
+    for (size_t row = 0; row < rows; ++row) {
+      if (!add_if_regular(plan, keys, indices[row], tensors[row * width], refs_ + row * width)) {
+        add_any(group, plan, keys, indices[row], tensors + row * width);
+      }
     }
   }
-  return call.finish();
+
+  bool add_if_regular(ListPlan& plan, const Keys& keys, int64_t index, Any param,
+                      const TensorRef* refs) {
+    RefRow row{{&refs[0], &refs[1]}};
+    for (size_t k = 0; k < keys.lists.size(); ++k) {
+      if (keys.is_needed(k, refs[0].dtype)) row.refs[keys.lists[k].list] = &refs[2 + k];
+    }
+    if (keys.names.size() > keys.lists.size()) row.counter = &refs[2 + keys.lists.size()];
+    if (!plan.add_if_regular(index, row)) return false;
+    call_.note_tensor(refs[0].device);
+    call_.note_written({"params", index}, param);
+    if (clips_) {
+      ListPlan& norm = norm_on(refs[1].device);
+      (void)norm.add_if_regular(norm.size(), {{&refs[1]}});  // A part of a regular row is one too.
+    }
+    return true;
+  }
+
+  /// For any layout, for state that is yet to be made, and for errors.
+  void add_any(Any group, ListPlan& plan, const Keys& keys, int64_t index, PyObject** tensors) {
+    TensorView views[kMostTensors];
+    const TensorView& param = views[0];
+    call_.read_output({"params", index}, tensors[0], views[0]);
+    call_.read_input({"grads", index}, tensors[1], views[1]);
+    // No state is made for a parameter that cannot be stepped.
+    const Checker check(call_.op(), {"params", index}, param);
+    check.input({"params", index}, param, kAnyFloats);
+    check.input({"grads", index}, views[1], param.dtype, param.shape);
+
+    Row row{{&views[0], &views[1]}};
+    nb::object own;
+    for (size_t k = 0; k < keys.names.size(); ++k) {
+      if (tensors[2 + k] != nullptr || !keys.is_needed(k, param.dtype) || own.is_valid()) continue;
+      own = optimizer_.attr("_complete_state")(Any(tensors[0]), group);
+    }
+    for (size_t k = 0; k < keys.names.size(); ++k) {
+      if (!keys.is_needed(k, param.dtype)) continue;
+      const bool is_counter = k == keys.lists.size();
+      const Any tensor = own.is_valid() ? held(own[keys.names[k]]) : tensors[2 + k];
+      call_.read_output({is_counter ? "steps" : keys.lists[k].name, index}, tensor, views[2 + k]);
+      (is_counter ? row.counter : row.views[keys.lists[k].list]) = &views[2 + k];
+    }
+    plan.add(index, row);
+    if (clips_) {
+      ListPlan& norm = norm_on(param.device);
+      norm.add(norm.size(), {{&views[1]}});
+    }
+  }
+
+  ListPlan& norm_on(Device device) {
+    for (ListPlan& plan : norms_) {
+      if (plan.devices()[0] == device) return plan;
+    }
+    return norms_.emplace_back(norm_plan(call_.op(), "grads", total_count_));
+  }
+
+  /// The first pass over memory. Each device gives the norm of its own gradients, and the optimizer
+  /// combines them before the second.
+  nb::object measure(Any grad_scale) {
+    nb::list parts;
+    for (const ListPlan& plan : norms_) {
+      const Device device = plan.devices()[0];
+      PlannedNorm args{&plan, TensorView(nullptr, norm_dtype(plan), {}, device), 2, true,
+                       beside("grad_scale", grad_scale, device)};
+      const size_t bytes = planned_norm_workspace(args);
+      parts.append(allocate(Framework::kTorch, args.out));
+      call_.launch(device, bytes, [&](const Context& ctx) { planned_norm(args, ctx); });
+    }
+    return optimizer_.attr("_combine_norms")(parts);
+  }
+
+  /// None, or a tensor of one float element, which is copied if it is on another device.
+  std::optional<TensorView> beside(const char* name, Any tensor, Device device) {
+    if (tensor.is_none()) return {};
+    TensorView view = call_.input(name, tensor);
+    if (view.device != device) {
+      std::ostringstream wanted;
+      wanted << device;
+      nb::object moved = tensor.attr("to")(wanted.str().c_str());
+      view = call_.input(name, moved);
+      call_.hold(std::move(moved));
+    }
+    const Checker check(call_.op(), name, view);
+    check.input(name, view, kFloats);
+    check.one_aligned_element(name, view);
+    return view;
+  }
+
+  Call call_;
+  Any optimizer_;
+  nb::object state_;
+  StateCursor cursor_;
+  StepProblem extras_;
+  bool clips_ = false;
+  nb::object grad_name_ = interned("grad");
+  size_t total_count_ = 0;
+  std::deque<Group> groups_;
+  std::vector<ListPlan> norms_;
+  TensorRef refs_[kBlock * kMostTensors];
+};
+
+template <Rule kRule>
+nb::object step(Any op, Any optimizer) {
+  return Stepper(nb::cast<const char*>(op), optimizer, kRule).run();
 }
 
 }  // namespace
 
-void bind_optim(nb::module_& module) { define(module, "adamw_step", adamw_step); }
+void bind_optim(nb::module_& module) {
+  define(module, "adam_step", step<Rule::kAdam>);
+  define(module, "sgd_step", step<Rule::kSgd>);
+}
 
 }  // namespace rabbet::python

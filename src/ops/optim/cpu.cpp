@@ -2,8 +2,9 @@
 
 namespace rabbet::detail::RABBET_TARGET {
 
-void adamw(const AdamWProblem& problem, const TypedBatch& batch, const Queue& queue) {
-  adamw_with<CpuRunner>(problem, batch, queue.stream);
+void step_lists(const StepProblem& problem, const StepScalars& scalars, const TypedBatch& batch,
+                const Queue& queue) {
+  step_lists_with<CpuRunner>(problem, scalars, batch, queue.stream);
 }
 
 }  // namespace rabbet::detail::RABBET_TARGET

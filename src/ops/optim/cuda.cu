@@ -2,8 +2,9 @@
 
 namespace rabbet::detail::gpu {
 
-void adamw(const AdamWProblem& problem, const TypedBatch& batch, const Queue& queue) {
-  adamw_with<GpuRunner>(problem, batch, queue.stream);
+void step_lists(const StepProblem& problem, const StepScalars& scalars, const TypedBatch& batch,
+                const Queue& queue) {
+  step_lists_with<GpuRunner>(problem, scalars, batch, queue.stream);
 }
 
 }  // namespace rabbet::detail::gpu
