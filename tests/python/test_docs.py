@@ -6,7 +6,8 @@ import re
 import pytest
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
-PAGES = ["README.md", *(f"docs/{x}.md" for x in ("mhc", "quant", "bits", "sparse", "multi_tensor"))]
+FAMILIES = ("mhc", "quant", "bits", "sparse", "multi_tensor", "optim")
+PAGES = ["README.md", *(f"docs/{x}.md" for x in FAMILIES)]
 
 
 @pytest.mark.parametrize("page", PAGES)
