@@ -144,8 +144,8 @@ TEST(SearchPlan, CpuPlansKeepTheirLimits) {
     const SearchShape shape = random_shape(engine);
     const CpuSearchPlan plan = plan_cpu_search(shape, 1 + i % 70);
     ASSERT_LE(plan.group_queries, CpuSearchPlan::kMostGroupQueries);
-    ASSERT_GE(plan.workers * plan.slice_rows, shape.codes);
-    ASSERT_GT(plan.capacity, std::min<int64_t>(shape.k, plan.slice_rows));
+    ASSERT_GE(plan.workers * plan.worker_rows, shape.codes);
+    ASSERT_GT(plan.capacity, std::min<int64_t>(shape.k, plan.worker_rows));
     ASSERT_LE(plan.workers * ceil_div(plan.batch_queries, plan.group_queries), 1 + i % 70);
   }
 }

@@ -1,3 +1,4 @@
+import signal
 import time
 import tracemalloc
 
@@ -162,6 +163,19 @@ def test_distances_equal_faiss(rng, width):
     assert_same_bits(bits.search(queries, codes, 20)[0], index.search(queries, 20)[0])
 
 
+def test_the_codes_of_a_faiss_index_and_its_spare_places(rng):
+    faiss = pytest.importorskip("faiss")
+    vectors, codes = rng.integers(-1, 2, (5, 64)).astype(np.float32), np.empty((5, 8), np.uint8)
+    faiss.real_to_binary(vectors.size, faiss.swig_ptr(vectors), faiss.swig_ptr(codes))
+    index = faiss.IndexBinaryFlat(64)
+    index.add(codes)
+    queries = bits.pack(vectors, bitorder="little")
+    distances, ids = bits.search(queries, index.reconstruct_n(0, index.ntotal), 7)
+    expected_distances, expected_ids = index.search(codes, 7)
+    assert_same_bits(distances, expected_distances)
+    assert_same_bits(np.sort(ids), np.sort(expected_ids))
+
+
 def test_int8_codes_give_the_same(backend, rng):
     queries, codes = random_codes(rng, 5, 20), random_codes(rng, 600, 20)
     signed = [backend.put(x.astype(np.int16) - 128, "int8") for x in (queries, codes)]
@@ -180,6 +194,38 @@ def test_a_memory_map_is_searched_in_place(rng, tmp_path, threads):
     tracemalloc.stop()
     assert peak < codes.nbytes / 20
     np.testing.assert_equal(found, reference(queries, codes, 10))
+
+
+def long_search(mask=None):
+    codes = np.zeros((2**23, 256), np.uint8)  # Pages that are only read take no memory.
+    return bits.search(codes[:2048], codes, 1, mask=mask)
+
+
+def long_rescore():
+    vectors = np.zeros((1, 2**18), np.float32)
+    return bits.rescore(vectors, vectors, np.zeros((1, 2**21), np.int64), 1)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(
+    "work",
+    [long_search, lambda: long_search(np.arange(2**23) > 2**22), long_rescore],
+    ids=["search", "masked", "rescore"],
+)
+def test_ctrl_c_stops_a_long_call_on_the_cpu(rng, threads, count, work):
+    threads(count)
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    start = time.perf_counter()
+    signal.setitimer(signal.ITIMER_REAL, 0.15)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            work()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    assert time.perf_counter() - start < 3
+    queries, codes = random_codes(rng, 9, 8), random_codes(rng, 20_000, 8)
+    np.testing.assert_equal(bits.search(queries, codes, 6), reference(queries, codes, 6))
 
 
 @pytest.mark.parametrize(("q", "width", "k"), [(1024, 128, 10), (900, 208, 3), (300, 48, 200)])

@@ -4,6 +4,7 @@
 
 #include "core/backend.h"
 #include "core/dtypes.h"
+#include "core/interrupt.h"
 #include "core/layout.h"
 #include "ops/search/math.h"
 #include "ops/search/plan.h"
@@ -85,7 +86,7 @@ RABBET_DECLARE_KERNELS(void rescore(const RescoreProblem& problem, const Queue& 
 
 /// `prepared` has plan.query_bytes for each query.
 RABBET_DECLARE_CPU_KERNELS(void search(const SearchProblem& problem, const CpuSearchPlan& plan,
-                                       char* prepared);)
+                                       char* prepared, Interruption& interruption);)
 
 // What the CPU kernels need of the standard library, compiled once for all instruction sets.
 namespace cpu {

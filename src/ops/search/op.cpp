@@ -76,8 +76,9 @@ size_t search_on_cpu(Frame& frame, const SearchShape& shape, SearchProblem probl
   take_lists(frame, plan, problem);
   char* prepared = frame.take<char>(plan.batch_queries * plan.query_bytes);
   return frame.run([&](const Queue& queue) {
+    Interruption interruption;
     for_each_batch(problem, plan.batch_queries, [&](const SearchProblem& batch) {
-      RABBET_CPU_KERNEL(queue.caps, search)(batch, plan, prepared);
+      RABBET_CPU_KERNEL(queue.caps, search)(batch, plan, prepared, interruption);
     });
   });
 }

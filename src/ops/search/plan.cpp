@@ -133,9 +133,13 @@ CpuSearchPlan plan_cpu_search(const SearchShape& shape, int threads) {
   groups = tasks / plan.workers;
   plan.batch_queries = even_part(shape.queries, int64_t{groups} * CpuSearchPlan::kMostGroupQueries);
   plan.group_queries = static_cast<int>(ceil_div(plan.batch_queries, groups));
-  plan.slice_rows = round_up(ceil_div(shape.codes, plan.workers), CpuSearchPlan::kPanelRows);
+  // A worker's tiles are few enough to be read as streams, and many enough to be a fair sample.
+  constexpr int64_t kTiles = 128;
+  plan.tile_rows =
+      round_up(ceil_div(shape.codes + 1, kTiles * plan.workers), CpuSearchPlan::kPanelRows);
+  plan.worker_rows = ceil_div(shape.codes, plan.tile_rows * plan.workers) * plan.tile_rows;
   plan.capacity =
-      static_cast<int>(smaller<int64_t>(shape.k + larger(shape.k, 16), plan.slice_rows + 1));
+      static_cast<int>(smaller<int64_t>(shape.k + larger(shape.k, 16), plan.worker_rows + 1));
   plan.query_bytes = round_up(2 * shape.bytes + 1, 64);
   return plan;
 }

@@ -29,8 +29,11 @@ struct CpuSearchPlan {
 
   int group_queries;
   int64_t batch_queries;  ///< Those that have lists at one time.
-  int workers;            ///< For each group. Each scans one slice of the rows.
-  int64_t slice_rows;
+  /// For each group. They take the tiles in turn, so that a mask which keeps one stretch of the
+  /// rows leaves work for all of them.
+  int workers;
+  int64_t tile_rows;
+  int64_t worker_rows;  ///< The most that one worker scans.
   int capacity;         ///< Of a list.
   int64_t query_bytes;  ///< Room for a query as the micro-kernel reads it.
 };

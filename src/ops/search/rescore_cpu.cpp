@@ -75,14 +75,18 @@ void prefetch_row(const RescoreProblem& problem, int64_t id) {
 void rescore(const RescoreProblem& problem, const Queue& /*queue*/) {
   const int64_t count = problem.candidate_count;
   const int64_t grain = ceil_div(1 << 15, problem.queries.length + 32);
+  Interruption interruption;
   parallel_for(problem.queries.count * count, grain, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
+      // Often, since each row of a memory map may wait for a disk.
+      if (i % 64 == 0 && interruption.requested()) return;
       if (i + 2 < end) prefetch_row(problem, problem.candidates[i + 2]);
       const int64_t id = problem.candidates[i];
       problem.scored[i] =
           problem.has_row(id) ? Scored::of(dot(problem, i / count, id), id) : Scored::skipped();
     }
   });
+  interruption.throw_if_requested();
   parallel_for(problem.queries.count, ceil_div(1 << 12, count + problem.k),
                [&](int64_t begin, int64_t end) {
                  for (int64_t query = begin; query < end; ++query) cpu::rank(problem, query);

@@ -1,4 +1,4 @@
-// search on the CPU. A task is one worker for a group of queries: it turns its slice of the codes
+// search on the CPU. A task is one worker for a group of queries: it turns its tiles of the codes
 // into panels, reading each row once and where it lies, and compares each panel with all of them.
 // For a few queries the panels would cost more than they save, and the rows are streamed.
 #include "ops/search/kernels.h"
@@ -29,24 +29,31 @@ class Task {
         queries_(prepared + first_query_ * plan.query_bytes),
         query_pitch_(plan.query_bytes),
         streams_(streams(plan)),
-        begin_(smaller(worker_ * plan.slice_rows, codes_.count)),
-        end_(smaller(begin_ + plan.slice_rows, codes_.count)) {}
+        tile_rows_(plan.tile_rows) {}
 
-  void run() {
+  /// Leaves its lists unfinished if it is interrupted.
+  void run(Interruption& interruption) {
     for (int q = 0; q < query_count_; ++q) {
       bounds_[q] = kNoBound;
       sizes_[q] = 0;
     }
-    // Tiles are few enough to be read as streams, and many enough to be a fair sample.
-    constexpr int kTiles = 128;
-    const int64_t tile_rows = round_up(ceil_div(end_ - begin_ + 1, kTiles), kPanelRows);
-    const TileOrder order = spread_order(ceil_div(end_ - begin_, tile_rows));
+    const int64_t origin = smaller(worker_ * tile_rows_, codes_.count);
+    const int64_t stride = problem_.workers * tile_rows_;
+    const TileOrder order = spread_order(ceil_div(codes_.count - origin, stride));
+    // Asking reads the clock, which can cost more than a panel; comparing a megabyte hides it.
+    const int64_t panels_between_asks =
+        ceil_div(1 << 20, kPanelRows * (codes_.length + 16) * query_count_);
+    int64_t panels = 0;
     for (int64_t i = 0, tile = 0; i < order.count; ++i, tile = order.after(tile)) {
-      const int64_t first = begin_ + tile * tile_rows;
-      const int64_t end = smaller(first + tile_rows, end_);
+      const int64_t first = origin + tile * stride;
+      const int64_t end = smaller(first + tile_rows_, codes_.count);
       for (int64_t row = first; row < end; row += kPanelRows) {
+        if (++panels == panels_between_asks) {
+          if (interruption.requested()) return;
+          panels = 0;
+        }
         const int64_t next = row + kPanelRows;
-        scan_panel(row, next < end ? next : begin_ + order.after(tile) * tile_rows);
+        scan_panel(row, next < end ? next : origin + order.after(tile) * stride);
       }
     }
     for (int q = 0; q < query_count_; ++q) problem_.size(first_query_ + q, worker_) = sizes_[q];
@@ -203,13 +210,13 @@ class Task {
   const char* queries_;
   int64_t query_pitch_;
   bool streams_;
-  int64_t begin_;
-  int64_t end_;
+  int64_t tile_rows_;
 };
 
 }  // namespace
 
-void search(const SearchProblem& problem, const CpuSearchPlan& plan, char* prepared) {
+void search(const SearchProblem& problem, const CpuSearchPlan& plan, char* prepared,
+            Interruption& interruption) {
   const Rows& queries = problem.queries;
   parallel_for(queries.count, ceil_div(1 << 16, queries.length + 1),
                [&](int64_t begin, int64_t end) {
@@ -225,8 +232,10 @@ void search(const SearchProblem& problem, const CpuSearchPlan& plan, char* prepa
                });
   const int64_t tasks = ceil_div(queries.count, plan.group_queries) * plan.workers;
   parallel_for(tasks, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t task = begin; task < end; ++task) Task(problem, plan, prepared, task).run();
+    for (int64_t task = begin; task < end; ++task)
+      Task(problem, plan, prepared, task).run(interruption);
   });
+  interruption.throw_if_requested();
   const int64_t grain = ceil_div(1 << 12, int64_t{plan.workers} * plan.capacity);
   parallel_for(queries.count, grain, [&](int64_t begin, int64_t end) {
     for (int64_t q = begin; q < end; ++q) cpu::merge(problem, q);
