@@ -1,5 +1,7 @@
 #include "python/arrays.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstring>
@@ -264,6 +266,19 @@ void read_producer(const char* op, ArgName name, nb::handle object, TensorView& 
   array.framework = view.device.is_cuda() ? Framework::kCuPy : Framework::kNumPy;
 }
 
+/// NumPy does this for its own arrays, and PyTorch does not. Without it, the page faults of a large
+/// new result can take longer than the operator. A refusal changes only the time.
+void ask_for_huge_pages([[maybe_unused]] const TensorView& view) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t kHugePageBytes = 2 << 20;
+  const int64_t skipped =
+      static_cast<int64_t>(-reinterpret_cast<uintptr_t>(view.data) % kHugePageBytes);
+  const int64_t pages = (view.numel() * size_of(view.dtype) - skipped) / kHugePageBytes;
+  if (pages > 1)
+    madvise(static_cast<char*>(view.data) + skipped, pages * kHugePageBytes, MADV_HUGEPAGE);
+#endif
+}
+
 }  // namespace
 
 bool is_tensor(nb::handle object) {
@@ -336,6 +351,7 @@ nb::object allocate(Framework framework, TensorView& view) {
     view.data = PyLong_AsVoidPtr(array.attr("data").attr("ptr").ptr());
   } else if (framework == Framework::kTorch) {
     view.data = PyLong_AsVoidPtr(known.data_ptr(array).ptr());
+    if (!view.device.is_cuda()) ask_for_huge_pages(view);
   } else {
     TensorView made;
     read_array("rabbet", "a new array", array, made, true);
