@@ -12,13 +12,14 @@ namespace ptx = ::cuda::ptx;
 
 /// Describes a matrix for copies of `box_rows` rows by 128 bytes, swizzled in shared memory.
 /// Coordinates count bytes and rows. Reads past an edge give zeros, and writes there are dropped.
-inline CUtensorMap describe_matrix(const Rows& rows, int box_rows) {
+/// With fewer `box_bytes`, rows still lie 128 bytes apart and the rest of each is not written.
+inline CUtensorMap describe_matrix(const Rows& rows, int box_rows, int box_bytes = 128) {
   static auto* const encode =
       gpu::driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(rows.length * size_of(rows.dtype)),
                               static_cast<cuuint64_t>(rows.count)};
   const cuuint64_t pitch = rows.pitch_bytes;
-  const cuuint32_t box[] = {128, static_cast<cuuint32_t>(box_rows)};
+  const cuuint32_t box[] = {static_cast<cuuint32_t>(box_bytes), static_cast<cuuint32_t>(box_rows)};
   const cuuint32_t steps[] = {1, 1};
   CUtensorMap map;
   const CUresult status =

@@ -3,8 +3,7 @@
 // bound by reading the codes, and for many by the tensor cores.
 //
 // Warp 0       One thread waits on empty[s], then has TMA fill stage s.
-// Warps 1-3    Wait on full[s] and count the bits of its rows, so that the codes are read only
-// once.
+// Warps 1-3    Wait on full[s] and count the bits of its rows, so that the codes are read once.
 //              With a tile's last stage they leave its terms, and they arrive on counted[s].
 // Warps 4-11   One or two warpgroups. For each 64 of their queries they run wgmma over the tile and
 //              filter the result. One has the tensor cores while the other filters.
@@ -52,6 +51,8 @@ struct Scan {
   /// the uniform registers.
   int steps;
   int span_bytes;  ///< A row, in whole stages.
+  /// What TMA writes of a row in a stage. It is slow to fill most of a wide box with zeros.
+  int box_bytes;
 };
 
 /// A place in the ring of stages.
@@ -83,6 +84,12 @@ class ScanBlock {
       prefetch_description(scan_.queries);
       prefetch_description(scan_.codes);
     }
+    // The instructions may take more of a row than TMA writes.
+    for (int byte = scan_.box_bytes; byte < kStageDepth * kDepthBytes; byte += 16) {
+      for (int row = thread; row < scan_.layout.stages * kTileRows; row += blockDim.x) {
+        *reinterpret_cast<uint4*>(codes_in(0) + swizzled(row, byte)) = {};
+      }
+    }
     ptx::fence_proxy_async(ptx::space_shared);
     __syncthreads();
   }
@@ -99,7 +106,7 @@ class ScanBlock {
     gpu::for_each_tile<int>(scan_.round, worker_, kTileRows, [&](int first_row, int) {
       for (int byte = 0; byte < span(); byte += kBlockBytes, advance(slot)) {
         wait(empty(slot.stage), slot.parity ^ 1);
-        expect(full(slot.stage), ScanLayout::kStageBytes);
+        expect(full(slot.stage), scan_.box_bytes * kTileRows);
         load_box(codes_in(slot.stage), scan_.codes, byte, first_row, full(slot.stage), 1);
       }
     });
@@ -335,8 +342,9 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
 void scan(const SearchProblem& problem, const SearchRound& round, const GpuSearchPlan& plan,
           const Queue& queue) {
   const int warpgroups = plan.group_queries > kStepQueries ? 2 : 1;
+  const int box_bytes = smaller<int64_t>(round_up(problem.codes.length, 16), kBlockBytes);
   const Scan scan{.queries = describe_matrix(problem.queries, kStepQueries),
-                  .codes = describe_matrix(problem.codes, kTileRows),
+                  .codes = describe_matrix(problem.codes, kTileRows, box_bytes),
                   .problem = problem,
                   .round = round,
                   .layout = plan.layout,
@@ -344,7 +352,8 @@ void scan(const SearchProblem& problem, const SearchRound& round, const GpuSearc
                   .groups = static_cast<int>(ceil_div(problem.queries.count, plan.group_queries)),
                   .warpgroups = warpgroups,
                   .steps = plan.group_queries / (warpgroups * kStepQueries),
-                  .span_bytes = static_cast<int>(round_up(problem.codes.length, kBlockBytes))};
+                  .span_bytes = static_cast<int>(round_up(problem.codes.length, kBlockBytes)),
+                  .box_bytes = box_bytes};
   const int64_t depth = ceil_div(problem.codes.length, kDepthBytes);
   const auto kernel = depth <= 2   ? scan_kernel<2>
                       : depth == 3 ? scan_kernel<3>
