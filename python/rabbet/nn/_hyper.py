@@ -1,5 +1,7 @@
 """The learned parts of manifold-constrained hyper-connections."""
 
+import numbers
+
 import torch
 from torch import Tensor, nn
 
@@ -10,10 +12,25 @@ _MAX_STREAMS = 8
 
 def _check_sizes(module: nn.Module, hidden_size: int, n: int) -> None:
     name = f"rabbet.nn.{type(module).__name__}"
+    for argument, size in (("hidden_size", hidden_size), ("n", n)):
+        if not isinstance(size, numbers.Integral):
+            raise TypeError(f"{name}: {argument} is {size!r}; expected an int.")
     if not 1 <= n <= _MAX_STREAMS:
         raise ValueError(f"{name}: n is {n}; expected 1 to {_MAX_STREAMS}.")
     if hidden_size < 0:
         raise ValueError(f"{name}: hidden_size is {hidden_size}; expected 0 or more.")
+
+
+def _check_streams(module: "HyperConnection | HyperHead", x: Tensor) -> None:
+    """The operator takes its sizes from x, and so would blame the weight."""
+    name = f"rabbet.nn.{type(module).__name__}"
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name}: x is of type {type(x).__name__}; expected a tensor.")
+    if x.shape[-2:] != (module.n, module.hidden_size):
+        raise ValueError(
+            f"{name}: x has shape {tuple(x.shape)}; "
+            f"expected (..., {module.n}, {module.hidden_size})."
+        )
 
 
 def _initialise(weight: Tensor, bias: Tensor, scale: Tensor) -> None:
@@ -67,6 +84,7 @@ class HyperConnection(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """From streams [..., n, hidden_size] to `post`, `mix` and the sublayer's input."""
+        _check_streams(self, x)
         parameters = _suited_to(x, self.fn, self.base, self.scale)
         u, post, mix = mhc.pre(
             x, *parameters, iters=self.iters, eps=self.eps, norm_eps=self.norm_eps
@@ -105,6 +123,7 @@ class HyperHead(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """From streams [..., n, hidden_size] to [..., hidden_size]."""
+        _check_streams(self, x)
         parameters = _suited_to(x, self.hc_fn, self.hc_base, self.hc_scale)
         folded: Tensor = mhc.head(x, *parameters, eps=self.eps, norm_eps=self.norm_eps)
         return folded
