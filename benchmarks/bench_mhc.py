@@ -120,12 +120,47 @@ def measure_layer(
         "`post_pre`", 2.5, lambda layer, w: layer.post_pre(f, x, post, mix, w, bias, scale)[1]
     )
     if trains:
-        # 3.5 and 2.25 for the two backward passes, and 3 for autograd to add their gradients of x.
+        # 3.5 and 2.25 for the two backward passes, and 1 to add their gradients of x.
         yield measure(
             "`pre` + `post`, forward and backward",
-            12.25,
+            10.25,
             lambda layer, w: layer.train(grad, x, w, bias, scale),
         )
+
+
+def measure_alone(machine: Machine, tokens: int, width: int) -> Iterator[Result]:
+    """Forward and backward of each operator, and its peak over its arrays and their gradients."""
+    x = torch.randn(tokens, 4, width, dtype=torch.bfloat16, device="cuda")
+    weight, bias = torch.randn(24, 4 * width, device="cuda") / 50, torch.zeros(24, device="cuda")
+    scale = torch.ones(3, device="cuda")
+    f, post, mix = mhc.pre(x, weight, bias, scale)
+
+    def measure(name: str, passes: float, *arrays: Tensor) -> Result:
+        def forward(*inputs: Tensor) -> tuple[Tensor, ...]:
+            outputs = getattr(mhc, name)(*inputs)
+            return outputs if isinstance(outputs, tuple) else (outputs,)
+
+        def train() -> None:
+            leaves = [array.detach().requires_grad_() for array in arrays]
+            torch.autograd.grad(forward(*leaves), leaves, grads)
+
+        grads = [torch.randn_like(output) for output in forward(*arrays)]
+        given = sum(array.nbytes for array in (*arrays, *grads))
+        torch.cuda.reset_peak_memory_stats()
+        others = torch.cuda.memory_allocated() - given
+        train()
+        peak = (torch.cuda.max_memory_allocated() - others) / (2 * given)
+        return Result(
+            f"`{name}`, forward and backward, T = {tokens:,}, C = {width:,}, bfloat16; "
+            f"peak memory {peak:.2f} of its arrays",
+            in_graph(train),
+            floor=machine.floor(passes * x.nbytes),
+        )
+
+    yield measure("pre", 3.5, x, weight, bias, scale)
+    yield measure("post", 5.75, f, x, post, mix)
+    yield measure("post_pre", 7.25, f, x, post, mix, weight, bias, scale)
+    yield measure("head", 3.5, x, weight[:4], bias[:4], scale[:1])
 
 
 def results(machine: Machine) -> Iterator[Result]:
@@ -135,8 +170,16 @@ def results(machine: Machine) -> Iterator[Result]:
     yield measure_sinkhorn(machine, 12_800, 8)
     yield measure_sinkhorn(machine, 1024, 64)
     if machine.on_gpu:
-        yield from measure_layer(machine, 8192, 4096)
-        yield from measure_layer(machine, 8192, 7168, compiles=False)
+        tuned = list(measure_layer(machine, 8192, 4096))
+        yield from tuned
+        for usual, wide in zip(
+            tuned, measure_layer(machine, 8192, 7168, compiles=False), strict=True
+        ):
+            share = 7168 / 4096 * usual.ours.microseconds / wide.ours.microseconds
+            yield dataclasses.replace(
+                wide, work=f"{wide.work}; {share:.2f} of the bandwidth at 4,096"
+            )
+        yield from measure_alone(machine, 8192, 4096)
         yield from measure_layer(machine, 16, 4096, trains=False)
     else:
         yield from measure_layer(machine, 512, 4096)

@@ -156,6 +156,9 @@ struct PreBackwardArgs {
   Reading grad_out;
   TensorView grad_x;  ///< Overwritten, as is grad_parameters.
   ParameterGrads grad_parameters;
+  /// Another gradient of x, such as post_backward's. Adding it here gives the same bits as adding
+  /// it to grad_x afterwards, and saves two passes over the streams.
+  std::optional<TensorView> other_grad_x = {};
 };
 
 [[nodiscard]] size_t pre_backward_workspace(const PreBackwardArgs& args);
@@ -210,7 +213,7 @@ struct PostPreBackwardArgs {
 
 [[nodiscard]] size_t post_pre_backward_workspace(const PostPreBackwardArgs& args);
 
-/// The gradients of all seven inputs. The whole gradient of x' is rounded to x's dtype on the way.
+/// The gradients of all seven inputs: pre_backward with grad_new_x added, then post_backward.
 void post_pre_backward(const PostPreBackwardArgs& args, const Context& ctx);
 
 struct HeadArgs {

@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from rabbet import _C, _frameworks
+from rabbet._mhc_autograd import call as call_mhc  # noqa: F401
 from rabbet._torch_library import ops as ops
 
 _DTYPES = [getattr(torch, name) for name in _C.DTYPE_NAMES]
@@ -21,7 +23,9 @@ _is_compiling = torch.compiler.is_dynamo_compiling
 
 def needs_dispatcher(first: object, differentiable: bool = False) -> bool:
     return isinstance(first, Tensor) and (
-        _is_compiling() or _C.needs_dispatcher(first, differentiable)
+        _is_compiling()
+        or _C.needs_dispatcher(first, differentiable)
+        or (differentiable and forward_ad._current_level >= 0)
     )
 
 

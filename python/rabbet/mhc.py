@@ -23,7 +23,8 @@ from rabbet._frameworks import Array as _Array
 __all__ = ["head", "post", "post_pre", "pre", "sinkhorn", "split_sinkhorn"]
 
 
-def _needs_dispatcher(*arrays: _Array) -> bool:
+def _is_recorded(*arrays: _Array) -> bool:
+    """Whether PyTorch traces this call, or needs its gradient."""
     return any(_torch.needs_dispatcher(array, True) for array in arrays)
 
 
@@ -68,7 +69,7 @@ def sinkhorn(
         An array of the shape and dtype of `logits`.
     """
     if _torch.needs_dispatcher(logits, True):
-        result = _torch.operators.ops.sinkhorn(logits, iters, eps, floor)
+        result = _torch.operators.call_mhc("sinkhorn", (logits,), iters, eps, floor)
         return _torch.operators.deliver("rabbet.mhc.sinkhorn", result, out)
     return _C.sinkhorn(logits, iters, eps, floor, out)
 
@@ -89,9 +90,12 @@ def split_sinkhorn(
     Returns:
         `pre` and `post` [..., n], and `mix` [..., n, n].
     """
-    dispatched = _needs_dispatcher(mixes, scale, bias)
-    operator = _torch.operators.ops.split_sinkhorn if dispatched else _C.split_sinkhorn
-    gates: tuple[_Array, _Array, _Array] = operator(mixes, scale, bias, n, iters, eps)
+    arrays = mixes, scale, bias
+    gates: tuple[_Array, _Array, _Array]
+    if _is_recorded(*arrays):
+        gates = _torch.operators.call_mhc("split_sinkhorn", arrays, n, iters, eps)
+    else:
+        gates = _C.split_sinkhorn(*arrays, n, iters, eps)
     return gates
 
 
@@ -120,8 +124,8 @@ def pre(
         `u` [..., C], `post` [..., n] and `mix` [..., n, n].
     """
     arrays = x, weight, bias, scale
-    if _needs_dispatcher(*arrays):
-        u, gate, mix, _ = _torch.operators.ops.mhc_pre(*arrays, iters, eps, norm_eps)
+    if _is_recorded(*arrays):
+        u, gate, mix, _ = _torch.operators.call_mhc("mhc_pre", arrays, iters, eps, norm_eps)
     else:
         u, gate, mix = _C.mhc_pre(*arrays, iters, eps, norm_eps, False)
     return u, gate, mix
@@ -140,7 +144,9 @@ def post(f: _Array, x: _Array, post: _Array, mix: _Array) -> _Array:
         The next `x`.
     """
     arrays = _as_streams(f, x), x, post, mix
-    return (_torch.operators.ops.mhc_post if _needs_dispatcher(*arrays) else _C.mhc_post)(*arrays)
+    if _is_recorded(*arrays):
+        return _torch.operators.call_mhc("mhc_post", arrays)
+    return _C.mhc_post(*arrays)
 
 
 def post_pre(
@@ -162,8 +168,8 @@ def post_pre(
         The next `x`, and its `u`, `post` and `mix`.
     """
     arrays = _as_streams(f, x), x, post, mix, weight, bias, scale
-    if _needs_dispatcher(*arrays):
-        x, u, post, mix, _ = _torch.operators.ops.mhc_post_pre(*arrays, iters, eps, norm_eps)
+    if _is_recorded(*arrays):
+        x, u, post, mix, _ = _torch.operators.call_mhc("mhc_post_pre", arrays, iters, eps, norm_eps)
     else:
         x, u, post, mix = _C.mhc_post_pre(*arrays, iters, eps, norm_eps, False)
     return x, u, post, mix
@@ -192,6 +198,6 @@ def head(
         `u` [..., C].
     """
     arrays = x, weight, bias, scale
-    if _needs_dispatcher(*arrays):
-        return _torch.operators.ops.mhc_head(*arrays, eps, norm_eps)[0]
+    if _is_recorded(*arrays):
+        return _torch.operators.call_mhc("mhc_head", arrays, eps, norm_eps)[0]
     return _C.mhc_head(*arrays, eps, norm_eps, False)

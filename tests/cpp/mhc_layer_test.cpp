@@ -248,6 +248,24 @@ TEST_P(MhcLayer, PreBackward) {
   }
 }
 
+TEST_P(MhcLayer, PreBackwardAddsAnotherGradient) {
+  for (const Sizes& sizes : kSizes) {
+    mhc::PreBackwardArgs args{random<double>(sizes.x()),
+                              parameters<double>(sizes),
+                              random<double>({sizes.tokens, sizes.rows() + 1}),
+                              reading<double>(sizes),
+                              poisoned<double>(sizes.x()),
+                              {}};
+    args.grad_parameters = grads_of(args.parameters);
+    run(mhc::pre_backward_workspace, mhc::pre_backward, args);
+    auto expected = get<double>(args.grad_x);
+    const auto other = get<double>(args.other_grad_x.emplace(random<double>(sizes.x())));
+    for (size_t i = 0; i < other.size(); ++i) expected[i] += other[i];
+    run(mhc::pre_backward_workspace, mhc::pre_backward, args);
+    EXPECT_EQ(get<double>(args.grad_x), expected);
+  }
+}
+
 TEST_P(MhcLayer, HeadBackward) {
   for (const Sizes& sizes : kSizes) {
     const TensorView saved = poisoned<double>({sizes.tokens, sizes.n + 1});

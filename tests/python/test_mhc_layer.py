@@ -1,13 +1,16 @@
 """split_sinkhorn, pre, post, post_pre and head, and the gradients of those and of sinkhorn."""
 
 import functools
+import gc
 import math
+import weakref
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import mhc_reference as reference
@@ -318,6 +321,77 @@ def test_training_gives_the_same_when_wrapped(torch_device, wrap):
     torch.testing.assert_close(with_gradients(wrap(model), arrays), with_gradients(model, arrays))
 
 
+def layer(x, weight, bias, scale, between=lambda x, mix: (x, mix)):
+    u, post, mix = mhc.pre(x, weight, bias, scale)
+    x, mix = between(x, mix)
+    return mhc.post(u, x, post, mix)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("n", "width"), [(4, 200), (5, 33)])
+def test_pre_adds_the_other_gradient_of_x_as_autograd_would(torch_backend, dtype, n, width):
+    arrays = arguments("pre", torch_backend.device, (37,), n, width, dtype)
+    apart = functools.partial(layer, between=lambda x, mix: (x, mix.clone()))
+    assert_identical(with_gradients(layer, arrays), with_gradients(apart, arrays))
+
+
+def test_a_layer_makes_no_pass_to_add_gradients():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        with_gradients(layer, arguments("pre", "cpu"))
+    calls = {event.key for event in profile.key_averages()}
+    assert "rabbet::mhc_pre_backward" in calls
+    assert not calls & {"aten::add", "aten::add_", "aten::zeros", "aten::new_zeros"}
+
+
+def with_new_data(x, mix):
+    x.data = 2 * x.data
+    return x, mix
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda x, mix: (2 * x, mix),
+        lambda x, mix: (x.detach(), mix),
+        lambda x, mix: (x, mix.detach()),
+        lambda x, mix: (x, mix.mul_(2)),
+        lambda x, mix: (mhc.post(x[:, 0], x, mix[:, 0], mix), mix),
+        with_new_data,
+    ],
+    ids=["other-x", "detached-x", "detached-mix", "changed-mix", "used-twice", "new-data"],
+)
+def test_post_takes_whatever_it_is_given_after_pre(between):
+    arrays = arguments("pre", "cpu")
+    apart = functools.partial(layer, between=lambda x, mix: between(x, mix.clone()))
+    together = functools.partial(layer, between=between)
+    torch.testing.assert_close(with_gradients(together, arrays), with_gradients(apart, arrays))
+
+
+def test_post_reads_streams_that_changed_after_pre():
+    x, *parameters = arguments("pre", "cpu")
+    x = x.requires_grad_().clone()
+    u, post, mix = mhc.pre(x, *parameters)
+    assert_identical(mhc.post(u, x.mul_(2), post, mix), mhc.post(u, x.clone(), post, mix))
+
+
+def test_the_gates_do_not_keep_the_streams_after_the_backward_pass():
+    leaf, *parameters = arguments("pre", "cpu")
+    x = leaf.requires_grad_().clone()
+    u, post, mix = mhc.pre(x, *parameters)
+    mhc.post(u, x, post, mix).sum().backward()
+    streams = weakref.ref(x)
+    del x
+    assert streams() is None
+
+
+@pytest.mark.parametrize("index", range(3))
+def test_each_result_of_pre_alone_gives_a_gradient(index):
+    arrays = arguments("pre", "cpu")
+    _, grads, actual = with_gradients(lambda *x: mhc.pre(*x)[index], arrays)
+    expected = with_gradients(lambda *x: reference.pre(*x)[index], arrays, grads)[2]
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
 def test_autocast_leaves_the_streams_their_dtype(torch_device):
     arrays = arguments("pre", torch_device.device)
     expected = with_gradients(model, arrays)
@@ -342,6 +416,33 @@ def test_a_second_derivative_is_an_error():
     (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
     with pytest.raises(NotImplementedError, match=r"rabbet.mhc.head: there is no second"):
         gradient.sum().backward()
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_forward_mode_derivative_is_an_error(name):
+    function, arrays = getattr(mhc, name), tuple(arguments(name, "cpu"))
+    message = f"rabbet.mhc.{name}: there is no forward-mode"
+    with pytest.raises(NotImplementedError, match=message):
+        torch.func.jvp(function, arrays, arrays)
+    expected = function(*arrays)
+    with forward_ad.dual_level():
+        assert_identical(function(*arrays), expected)
+        with pytest.raises(NotImplementedError, match=message):
+            function(*arrays[:-1], forward_ad.make_dual(arrays[-1], arrays[-1]))
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_peak_memory_on_the_cpu_is_the_arrays_and_a_tenth(name):
+    leaves = [x.requires_grad_() for x in arguments(name, "cpu", (512,), 4, 256, "bfloat16")]
+    gc.collect()
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        results = listed(getattr(mhc, name)(*leaves))
+        torch.autograd.backward(results, [torch.ones_like(result) for result in results])
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    added = np.cumsum([event.nbytes() for event in events if event.name() == "[memory]"]).max()
+    peak = added + sum(x.nbytes for x in leaves)
+    assert 1 <= peak / (2 * sum(x.nbytes for x in leaves + results)) <= 1.1
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -441,3 +542,14 @@ def test_a_wrong_array(name, index, shape, dtype, error, message):
 def test_a_wrong_option(name, option, value):
     with pytest.raises(ValueError, match=f"^rabbet.mhc.{name}: {option} is {value}; expected"):
         getattr(mhc, name)(*arguments(name, "cpu"), **{option: value})
+
+
+@pytest.mark.parametrize("name", ["sinkhorn", "split_sinkhorn", "pre", "post_pre"])
+def test_training_has_the_same_errors(name):
+    function = getattr(mhc, name)
+    leaves = [array.requires_grad_() for array in arguments(name, "cpu")]
+    with pytest.raises(TypeError, match=f"^rabbet.mhc.{name}: iters is"):
+        function(*leaves, iters=2.5)
+    if len(leaves) > 1:
+        with pytest.raises(TypeError, match=f"^rabbet.mhc.{name}: .* ndarray; expected a tensor"):
+            function(*leaves[:-1], leaves[-1].detach().numpy())

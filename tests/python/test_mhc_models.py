@@ -51,6 +51,12 @@ def test_modules_refuse_wrong_sizes(kind):
         kind(8, 9)
     with pytest.raises(ValueError, match="hidden_size is -1"):
         kind(-1)
+    with pytest.raises(TypeError, match=r"hidden_size is 8.0; expected an int"):
+        kind(8.0)
+    with pytest.raises(ValueError, match=r"x has shape \(2, 7, 8\); expected \(..., 4, 8\)"):
+        kind(8)(torch.ones(2, 7, 8))
+    with pytest.raises(TypeError, match="x is of type list; expected a tensor"):
+        kind(8)([1.0])
 
 
 SMALL = {
@@ -127,8 +133,7 @@ def test_a_patched_model_has_the_same_outputs_and_gradients(
         actual = output_and_gradients(model)
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=2e-5)
     calls = {event.key: event.count for event in profile.key_averages()}
-    assert calls["rabbet::mhc_post_backward"] == 4
-    assert calls["rabbet::mhc_pre"] >= (8 if checkpointing else 4)
+    assert calls["rabbet::mhc_post_backward"] == calls["rabbet::mhc_pre_backward"] == 4
 
 
 def test_a_patched_model_generates_the_same_and_runs_in_16_bits(torch_device):

@@ -5,13 +5,23 @@ the norm's factor, which are all that the backward pass keeps beside the streams
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rabbet import _C
 from rabbet._torch_library.registry import define, ops
+
+
+class Operator(NamedTuple):
+    inputs: list[str]
+    kernel: Callable[..., Any]
+    setup_context: Callable[..., None]
+    backward: Callable[..., Any]
+
+
+OPERATORS: dict[str, Operator] = {}
 
 
 def _listed(names: list[str]) -> str:
@@ -29,6 +39,8 @@ def _define_with_backward(
     results: list[str],
     kernel: Callable[..., Any],
     fake: Callable[..., Any],
+    backward_options: str = "",
+    backward_kernel: Callable[..., Any] | None = None,
 ) -> None:
     """Define `name`, and `name_backward(gradients, kept results, inputs, options)`."""
     kept = [result for result in results if result in ("new_x", "saved")]
@@ -56,6 +68,7 @@ def _define_with_backward(
         raise NotImplementedError(f"rabbet.mhc.{function}: there is no second derivative.")
 
     count = len(inputs)
+    OPERATORS[name] = Operator(inputs, kernel, setup_context, backward)
     required = ", ".join(option.partition("=")[0] for option in options.split(", "))
     define(
         f"{name}({_listed(inputs)}{options}) -> {_returned(results)}",
@@ -65,8 +78,8 @@ def _define_with_backward(
         setup_context,
     )
     define(
-        f"{name}_backward({_listed(tensors)}{required}) -> {_returned(inputs)}",
-        getattr(_C, f"{name}_backward"),
+        f"{name}_backward({_listed(tensors)}{required}{backward_options}) -> {_returned(inputs)}",
+        backward_kernel or getattr(_C, f"{name}_backward"),
         fake_backward,
         second_derivative,
     )
@@ -120,6 +133,9 @@ _define_with_backward(
     _READING,
     lambda *arguments: _C.mhc_pre(*arguments, True),
     _fake_pre,
+    ", Tensor? other_grad_x=None",
+    # The dispatcher leaves out a last argument that has its default.
+    lambda *arguments: _C.mhc_pre_backward(*(*arguments, None)[:12]),
 )
 _define_with_backward(
     "mhc_post", _UPDATE, "", ["out"], _C.mhc_post, lambda _f, x, *_: x.new_empty(x.shape)

@@ -139,13 +139,14 @@ nb::object pre(Any x, Any weight, Any bias, Any scale, Any iters, Any eps, Any n
 }
 
 nb::object pre_backward(Any grad_u, Any grad_post, Any grad_mix, Any saved, Any x, Any weight,
-                        Any bias, Any scale, Any iters, Any eps, Any norm_eps) {
+                        Any bias, Any scale, Any iters, Any eps, Any norm_eps, Any other_grad_x) {
   Call call("rabbet.mhc.pre_backward");
   mhc::PreBackwardArgs args;
   args.x = call.input("x", x);
   args.parameters = read_connection(call, weight, bias, scale, iters, eps, norm_eps);
   args.saved = call.input("saved", saved);
   args.grad_out = read_grads(call, grad_u, grad_post, grad_mix);
+  args.other_grad_x = call.optional_input("other_grad_x", other_grad_x);
   result_like(call, args.grad_x, args.x);
   result_grads(call, args.grad_parameters, args.parameters);
   return call.run(args, mhc::pre_backward_workspace, mhc::pre_backward);

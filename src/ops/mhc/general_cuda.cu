@@ -148,8 +148,7 @@ __global__ void __launch_bounds__(kColumns, sizeof(T) == 4 ? 3 : 2)
           values[i] = read(problem.x, length, column, i);
           if constexpr (kOfWeight) continue;
           values[i] = slopes[t + i][at.shrink] * values[i] +
-                      slopes[t + i][at.pre + j] * read(problem.grad_u, shape.width, c, i) +
-                      (problem.addend == nullptr ? 0 : read(problem.addend, length, column, i));
+                      slopes[t + i][at.pre + j] * read(problem.grad_u, shape.width, c, i);
         }
       });
 #pragma unroll
@@ -166,11 +165,24 @@ __global__ void __launch_bounds__(kColumns, sizeof(T) == 4 ? 3 : 2)
           }
         }
       }
+      if (kOfWeight || !inside) continue;
+      visit_on_device(SummedIn<T>{}, shape.dtype, [&]<class Stored>(Stored) {
+        using Value = Run<Stored, 1>;
+        const auto* addend = static_cast<const Stored*>(problem.addend);
+        const int64_t index = (first + t) * length + column;
+        Value addends[kAtOnce] = {};
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (kOfWeight || !inside || t + i >= tokens) continue;
-        set_element({problem.grad_x, shape.dtype}, (first + t + i) * length + column, values[i]);
-      }
+        for (int i = 0; i < kAtOnce; ++i) {
+          if (addend != nullptr && t + i < tokens)
+            addends[i] = Value::at(addend + index + i * length);
+        }
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          if (t + i >= tokens) continue;
+          (Value::of([&](int) { return values[i]; }) + addends[i])
+              .store(static_cast<Stored*>(problem.grad_x) + index + i * length);
+        }
+      });
     }
   }
 

@@ -114,7 +114,7 @@ struct MhcPreBackwardProblem {
   const void* x;
   AnyFloats weight;
   const void* grad_u;
-  const void* addend;  ///< Null, or another gradient of x.
+  const void* addend;  ///< Null, or another gradient of x, to add once this one is rounded.
   GatesBackwardProblem gates;
   void* grad_x;
   AnyFloats grad_weight;

@@ -218,6 +218,22 @@ void grad_pre_of_token(const MhcPreBackwardProblem& problem, int64_t token) {
 template <class T>
 constexpr int64_t kBackwardColumns = 512 / sizeof(T);
 
+/// Uses up `values`.
+template <class T>
+void write_grad_x(const MhcPreBackwardProblem& problem, T* values, int64_t count, int64_t first) {
+  const DType dtype = problem.gates.shape.dtype;
+  if (problem.addend != nullptr) {
+    T rounded[kBackwardColumns<T>];
+    write_values(values, count, rounded, dtype, 0);
+    Chunks<T, 2> terms;
+    terms.read(0, rounded, dtype, 0, count);
+    terms.read(1, problem.addend, dtype, first, count);
+    const T ones[] = {1, 1};
+    combine(terms.rows, ones, 2, count, values);
+  }
+  write_values(values, count, problem.grad_x, dtype, first);
+}
+
 template <class T>
 void project_columns_backward(const MhcPreBackwardProblem& problem, int j, int64_t column) {
   using V = Vec<T>;
@@ -240,7 +256,7 @@ void project_columns_backward(const MhcPreBackwardProblem& problem, int j, int64
   }
 
   static constexpr T kZeros[larger<int64_t>(kColumns, slopes_for(kMaxStreams).size)] = {};
-  Chunks<T, 3> terms[kTokensAtOnce];
+  Chunks<T, 2> terms[kTokensAtOnce];
   alignas(kVectorBytes) T grad_x[kTokensAtOnce][kColumns] = {};
   for (int64_t first = 0; first < shape.tokens; first += kTokensAtOnce) {
     const int64_t tokens = smaller(shape.tokens - first, kTokensAtOnce);
@@ -249,13 +265,11 @@ void project_columns_backward(const MhcPreBackwardProblem& problem, int j, int64
       slopes[t] = terms[t].rows[0] = kZeros;
       if (t >= tokens) continue;
       const int64_t token = first + t;
-      const bool adds = problem.addend != nullptr;
       slopes[t] = static_cast<const T*>(problem.gates.out.data) + token * at.size;
       terms[t].read(0, problem.x, shape.dtype, in_row(token), count);
       terms[t].read(1, problem.grad_u, shape.dtype, token * shape.width + column, count);
-      if (adds) terms[t].read(2, problem.addend, shape.dtype, in_row(token), count);
-      const T factors[] = {slopes[t][at.shrink], slopes[t][at.pre + j], 1};
-      combine(terms[t].rows, factors, adds ? 3 : 2, count, grad_x[t]);
+      const T factors[] = {slopes[t][at.shrink], slopes[t][at.pre + j]};
+      combine(terms[t].rows, factors, 2, count, grad_x[t]);
     }
     for (int64_t c = 0; c < count; c += kLanes<T>) {
       V x[kTokensAtOnce];
@@ -275,7 +289,7 @@ void project_columns_backward(const MhcPreBackwardProblem& problem, int j, int64
       for (int t = 0; t < kTokensAtOnce; ++t) store(grad_x[t] + c, sums[t]);
     }
     for (int t = 0; t < tokens; ++t) {
-      write_values(grad_x[t], count, problem.grad_x, shape.dtype, in_row(first + t));
+      write_grad_x(problem, grad_x[t], count, in_row(first + t));
     }
   }
   for (int r = 0; r < rows; ++r) {

@@ -180,6 +180,9 @@ size_t size_or_run(const PreBackwardArgs& args, const Context* ctx) {
   problem.x = layer.read("x", args.x, layer.streams());
   layer.read_saved(problem.gates, args.saved);
   layer.read_grads(problem, args.grad_out);
+  if (args.other_grad_x) {
+    problem.addend = layer.read("other_grad_x", *args.other_grad_x, layer.streams());
+  }
   problem.grad_x = layer.write("grad_x", args.grad_x, layer.streams());
   layer.write_grads(problem, args.grad_parameters, args.parameters);
   return layer.finish(problem);

@@ -61,6 +61,26 @@ struct Run {
     }
     return run;
   }
+
+  __device__ __forceinline__ Run operator+(const Run& other) const {
+    Run run;
+#pragma unroll
+    for (int i = 0; i < (kPaired ? kCount / 2 : kCount); ++i) {
+      if constexpr (!kPaired) {
+        run.words.values[i] = static_cast<Stored>((*this)[i] + other[i]);
+      } else if constexpr (std::is_same_v<Stored, BFloat16>) {
+        // sm_80 has no addition of this type, so it multiplies by a pair of ones.
+        asm("fma.rn.bf16x2 %0, %1, %2, %3;"
+            : "=r"(run.words.values[i])
+            : "r"(words.values[i]), "r"(0x3f803f80), "r"(other.words.values[i]));
+      } else {
+        asm("add.rn.f16x2 %0, %1, %2;"
+            : "=r"(run.words.values[i])
+            : "r"(words.values[i]), "r"(other.words.values[i]));
+      }
+    }
+    return run;
+  }
 };
 
 /// The sum of factors[i] * runs[i], rounded once. Those past a token's streams must both be 0.

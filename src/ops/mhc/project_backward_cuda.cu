@@ -176,10 +176,11 @@ __global__ void __launch_bounds__(kThreads, 1)
       const Piece grad_u = Piece::at(&stage.tokens[token].grad_u[warp_piece + q]);
       const float pre = stage.slopes[token][kSlopes.pre + j];
       const float shrink = stage.slopes[token][kSlopes.shrink];
-      const Piece result = Piece::of([&](int i) {
+      const Piece rounded = Piece::of([&](int i) {
         const float projected = sums[i / 2][2 * half + i % 2];
-        return fmaf(pre, grad_u[i], fmaf(shrink, x[i], projected)) + addends[half][i];
+        return fmaf(pre, grad_u[i], fmaf(shrink, x[i], projected));
       });
+      const Piece result = rounded + addends[half];
       if (owns(half)) result.store(static_cast<Stored*>(problem.grad_x) + own_index(half));
     }
   }
