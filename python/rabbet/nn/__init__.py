@@ -4,11 +4,20 @@ from rabbet import _torch_hook
 
 _torch_hook.require_torch("rabbet.nn")
 
+from rabbet.nn._binary import BinaryLinear, FrozenBinaryLinear  # noqa: E402
+from rabbet.nn._freeze import freeze_binary  # noqa: E402
 from rabbet.nn._hyper import HyperConnection, HyperHead  # noqa: E402
 from rabbet.nn._int8_linear import Int8Linear  # noqa: E402
 
-__all__ = ["HyperConnection", "HyperHead", "Int8Linear"]
+__all__ = [
+    "BinaryLinear",
+    "FrozenBinaryLinear",
+    "HyperConnection",
+    "HyperHead",
+    "Int8Linear",
+    "freeze_binary",
+]
 
 # Pickles name a class by its module, and the private one is free to move.
-for _module in (HyperConnection, HyperHead, Int8Linear):
+for _module in (BinaryLinear, FrozenBinaryLinear, HyperConnection, HyperHead, Int8Linear):
     _module.__module__ = __name__
