@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -68,7 +69,7 @@ class Layer:
     def compiled(self) -> "Layer":
         """Each step alone, since a model has a sublayer between `pre` and `post`."""
         torch.compiler.reset()
-        steps = self.pre, self.post, self.post_pre
+        steps: list[Callable[..., Any]] = [self.pre, self.post, self.post_pre]
         return Layer(*(torch.compile(step, dynamic=False) for step in steps))
 
     def forward(self, x: Tensor, *parameters: Tensor) -> Tensor:

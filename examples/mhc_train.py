@@ -58,7 +58,8 @@ def eager_step(x: Tensor, connection: nn.Module, sublayer: nn.Module) -> Tensor:
         mix = mix / (mix.sum(axis, keepdim=True) + 1e-6)
     f: Tensor = sublayer(eager_fold(x, pre))
     gate: Tensor = 2 * post.sigmoid()
-    return (gate[..., None] * f[..., None, :] + mix.mT @ x).to(x.dtype)
+    mixed: Tensor = mix.mT @ x
+    return (gate[..., None] * f[..., None, :] + mixed).to(x.dtype)
 
 
 class Model(nn.Module):

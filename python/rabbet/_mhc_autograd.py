@@ -38,7 +38,8 @@ def call(name: str, arrays: tuple[Any, ...], *options: Any) -> Any:
     if name in ("mhc_post", "mhc_post_pre"):
         f, x, post, mix, *parameters = arrays
         arrays = f, _borrow_streams(x, mix), post, mix, *parameters
-    return _Eager.apply(*arrays, *options, OPERATORS[name])
+    apply: Any = _Eager.apply
+    return apply(*arrays, *options, OPERATORS[name])
 
 
 class _Eager(torch.autograd.Function):
@@ -83,7 +84,8 @@ class _Pre(torch.autograd.Function):
 
 
 def _pre_lending_streams(x: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor, None]:
-    u, post, mix, view = _Pre.apply(x, *others)
+    apply: Any = _Pre.apply
+    u, post, mix, view = apply(x, *others)
     mix._rabbet_streams = x, x._version, view
     return u, post, mix, None
 

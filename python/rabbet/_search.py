@@ -23,12 +23,11 @@ def search(
         Distances, int32 [Q, k], and ids, int64 [Q, k]; both are [k] for one query. Places that no
         row can fill have distance 2^31 - 1 and id -1.
     """
-    found: tuple[Array, Array]
     if _torch.needs_dispatcher(queries):
-        found = _torch.operators.ops.search(queries, codes, k, mask)
+        distances, ids = _torch.operators.ops.search(queries, codes, k, mask)
     else:
-        found = _C.search(queries, codes, k, mask)
-    return found
+        distances, ids = _C.search(queries, codes, k, mask)
+    return distances, ids
 
 
 def rescore(queries: Array, vectors: Array, ids: Array, k: int) -> tuple[Array, Array]:
@@ -46,9 +45,8 @@ def rescore(queries: Array, vectors: Array, ids: Array, k: int) -> tuple[Array, 
         Scores, float32 [Q, k], and ids, int64 [Q, k]; both are [k] for one query. Spare places come
         last, with score -inf and id -1.
     """
-    ranked: tuple[Array, Array]
     if _torch.needs_dispatcher(queries):
-        ranked = _torch.operators.ops.rescore(queries, vectors, ids, k)
+        scores, ranked = _torch.operators.ops.rescore(queries, vectors, ids, k)
     else:
-        ranked = _C.rescore(queries, vectors, ids, k)
-    return ranked
+        scores, ranked = _C.rescore(queries, vectors, ids, k)
+    return scores, ranked

@@ -91,12 +91,11 @@ def split_sinkhorn(
         `pre` and `post` [..., n], and `mix` [..., n, n].
     """
     arrays = mixes, scale, bias
-    gates: tuple[_Array, _Array, _Array]
     if _is_recorded(*arrays):
-        gates = _torch.operators.call_mhc("split_sinkhorn", arrays, n, iters, eps)
+        pre, post, mix = _torch.operators.call_mhc("split_sinkhorn", arrays, n, iters, eps)
     else:
-        gates = _C.split_sinkhorn(*arrays, n, iters, eps)
-    return gates
+        pre, post, mix = _C.split_sinkhorn(*arrays, n, iters, eps)
+    return pre, post, mix
 
 
 def pre(
