@@ -1,4 +1,4 @@
-// Block-sparse (BSR) matrices: assembly from triplets, transpose and product.
+// Block-sparse (BSR) matrices: assembly from triplets, transpose, product, solving, and gradients.
 // The rules that every operator keeps are in tensor.h.
 //
 // The number of blocks is known only on the device, as the last of the offsets. Outputs therefore
@@ -43,27 +43,29 @@ struct Triplets {
   std::optional<TensorView> first_outside = {};
 };
 
+/// Block i is the sum of the triplets sources[source_offsets[i] : source_offsets[i + 1]].
+struct SummationMap {
+  TensorView source_offsets;  ///< (room + 1,) int32.
+  TensorView sources;         ///< (n,) int32, ascending within a block.
+};
+
 struct FromTripletsArgs {
   Triplets triplets;
   /// (n,) or (n, br, bc), of out's dtype. Given exactly when out has values.
   std::optional<TensorView> values;
   BsrView out;               ///< With room for n blocks.
   bool prune_zeros = false;  ///< Skip triplets whose block is all 0 or -0.0.
+  /// With room for n blocks. Overwritten, for assemble_backward.
+  std::optional<SummationMap> map = {};
 };
 
-/// About 24 bytes a triplet and 4 a row.
+/// At most 29 bytes a triplet and 5 a row, and a few kilobytes.
 [[nodiscard]] size_t from_triplets_workspace(const FromTripletsArgs& args);
 
 /// Sums the triplets of each block in input order, in float32 for 16-bit floats and otherwise in
 /// their own type (integers wrap). A block of more than 1,024 triplets is summed as 256 interleaved
 /// partial sums, which are then added in order. Every device and thread count gives the same bits.
 void from_triplets(const FromTripletsArgs& args, const Context& ctx);
-
-/// Block i is the sum of the triplets sources[source_offsets[i] : source_offsets[i + 1]].
-struct SummationMap {
-  TensorView source_offsets;  ///< (room + 1,) int32.
-  TensorView sources;         ///< (n,) int32, ascending within a block.
-};
 
 struct PlanArgs {
   Triplets triplets;
@@ -76,11 +78,25 @@ struct PlanArgs {
 /// The sorting half of from_triplets, for a structure that many sets of values will share.
 void plan(const PlanArgs& args, const Context& ctx);
 
+struct PlanElementsArgs {
+  TensorView cells;  ///< (E, k) int32 or int64: each element's nodes. k > 0 and n = E k k < 2^31.
+  BsrView out;       ///< On the grid (nodes, nodes), with room for n blocks, and no values.
+  SummationMap map;  ///< With room for n blocks. Overwritten.
+};
+
+/// At most 21 bytes a triplet and 5 a node, and a few kilobytes.
+[[nodiscard]] size_t plan_elements_workspace(const PlanElementsArgs& args);
+
+/// What plan gives for the triplets (cells[e, i], cells[e, j]), in the order e, i, j.
+void plan_elements(const PlanElementsArgs& args, const Context& ctx);
+
 struct AssembleArgs {
   TensorView offsets;  ///< From plan.
   SummationMap map;    ///< From plan. source_offsets may be cut to the blocks that there are.
   TensorView values;   ///< (n,) or (n, br, bc).
   TensorView out;      ///< (room, br, bc) of the same dtype; room is at least the number of blocks.
+  /// The k of plan_elements. With it, values may also be (E, k, k) or (E, k, k, br, bc).
+  int64_t element_nodes = 0;
 };
 
 /// 0 when the tensors are dense and row-major.
@@ -88,6 +104,19 @@ struct AssembleArgs {
 
 /// The summing half of from_triplets: one pass, with the same bits.
 void assemble(const AssembleArgs& args, const Context& ctx);
+
+struct AssembleBackwardArgs {
+  TensorView offsets;   ///< From plan, plan_elements or from_triplets.
+  SummationMap map;     ///< Likewise.
+  TensorView grad_out;  ///< (room, br, bc) of a float dtype; room is at least the number of blocks.
+  TensorView grad_values;  ///< (n, br, bc) of the same dtype. Overwritten.
+};
+
+[[nodiscard]] size_t assemble_backward_workspace(const AssembleBackwardArgs& args);
+
+/// The gradient of assemble and of from_triplets: each triplet gets that of the block it went to,
+/// and one that was skipped or pruned gets zeros.
+void assemble_backward(const AssembleBackwardArgs& args, const Context& ctx);
 
 struct TransposeArgs {
   BsrView matrix;
@@ -101,6 +130,18 @@ struct TransposeArgs {
 /// Transposes the grid and each block. Values keep their bits.
 void transpose(const TransposeArgs& args, const Context& ctx);
 
+struct TransposeBackwardArgs {
+  TensorView offsets;      ///< Of the transposed matrix.
+  TensorView source;       ///< (room,), from transpose.
+  TensorView grad_out;     ///< (room, bc, br) of a float dtype.
+  TensorView grad_values;  ///< (room or more, br, bc) of the same dtype. Overwritten.
+};
+
+[[nodiscard]] size_t transpose_backward_workspace(const TransposeBackwardArgs& args);
+
+/// grad_values[source[i]] = grad_out[i]^T, with zeros past the number of blocks.
+void transpose_backward(const TransposeBackwardArgs& args, const Context& ctx);
+
 struct MultiplyArgs {
   BsrView matrix;
   TensorView x;    ///< (grid.cols * bc,) or (grid.cols * bc, r), of the matrix's dtype.
@@ -113,6 +154,31 @@ struct MultiplyArgs {
 /// but differs between devices.
 void multiply(const MultiplyArgs& args, const Context& ctx);
 
+struct MultiplyBackwardArgs {
+  BsrView matrix;                              ///< Of a float dtype.
+  TensorView x;                                ///< As for multiply.
+  TensorView grad_out;                         ///< Like multiply's out.
+  std::optional<TensorView> grad_values = {};  ///< (room or more, br, bc). Overwritten.
+  std::optional<TensorView> grad_x = {};       ///< Like x. Overwritten.
+};
+
+/// With grad_x, this includes a transposed copy of the matrix.
+[[nodiscard]] size_t multiply_backward_workspace(const MultiplyBackwardArgs& args);
+
+/// grad_values = grad_out @ x^T on the stored blocks, with zeros past their number, and
+/// grad_x = matrix^T @ grad_out. Sums are as in multiply.
+void multiply_backward(const MultiplyBackwardArgs& args, const Context& ctx);
+
+struct DiagonalBlocksArgs {
+  BsrView matrix;
+  TensorView out;  ///< (grid.rows, br, bc) of the matrix's dtype.
+};
+
+[[nodiscard]] size_t diagonal_blocks_workspace(const DiagonalBlocksArgs& args);
+
+/// out[r] = the block at (r, r), or zeros where there is none.
+void diagonal_blocks(const DiagonalBlocksArgs& args, const Context& ctx);
+
 struct ToDenseArgs {
   BsrView matrix;
   TensorView out;  ///< (grid.rows * br, grid.cols * bc) of the matrix's dtype.
@@ -122,5 +188,74 @@ struct ToDenseArgs {
 
 /// Writes the stored blocks, and zeros everywhere else.
 void to_dense(const ToDenseArgs& args, const Context& ctx);
+
+/// Under block Jacobi, a diagonal block that is missing or not positive definite counts as
+/// identity.
+enum class Preconditioner : uint8_t { kNone, kBlockJacobi };
+
+struct CgOptions {
+  double rtol = 1e-6;  ///< The bound on the residual is max(rtol * |b|, atol).
+  double atol = 0;
+  std::optional<int64_t> maxiter = {};  ///< Ten times the size by default.
+  /// (size,) bool: the unknowns that keep their value in x0. b and every norm are then those of the
+  /// system that is left for the others.
+  std::optional<TensorView> fixed = {};
+  Preconditioner preconditioner = Preconditioner::kBlockJacobi;
+};
+
+struct CgArgs {
+  /// Symmetric positive definite, of float32 or float64, with a square grid and square blocks.
+  BsrView matrix;
+  TensorView b;                       ///< (size,) of the matrix's dtype.
+  TensorView x;                       ///< Like b. Overwritten.
+  std::optional<TensorView> x0 = {};  ///< Like b; zeros by default.
+  CgOptions options = {};
+};
+
+enum class CgStop : uint8_t {
+  kConverged,
+  kMaxiter,
+  kBreakdown,  ///< p . A p was not positive, or something was not finite.
+  kStalled,    ///< Rounding keeps the true residual above the bound.
+};
+
+struct CgResult {
+  int64_t iterations = 0;
+  double residual = 0;    ///< The true |b - A x| of the x returned, worked out in float64.
+  bool converged = true;  ///< Whether that is within the bound.
+  CgStop stop = CgStop::kConverged;
+  double b_norm = 0;
+};
+
+/// About nine vectors, and 12 or 16 bytes for each element of the diagonal blocks.
+[[nodiscard]] size_t cg_workspace(const CgArgs& args);
+
+/// Solves matrix @ x = b by conjugate gradients.
+///
+/// It stops at the step where the recurrence meets the bound. If the true residual does not, it
+/// starts again from there for as long as that helps. b = 0 gives x = 0 in no steps, and the size
+/// of b causes no overflow or underflow. The thread count changes no bit; the device may.
+///
+/// Unlike the other operators it waits for the device, every few dozen steps and at the end of the
+/// iteration, and throws ValueError on a stream that is being captured.
+CgResult cg(const CgArgs& args, const Context& ctx);
+
+struct CgBackwardArgs {
+  BsrView matrix;                              ///< As for cg.
+  TensorView x;                                ///< The solution.
+  TensorView grad_x;                           ///< Like x.
+  TensorView grad_b;                           ///< Like x. Overwritten.
+  std::optional<TensorView> grad_values = {};  ///< (room or more, br, bc). Overwritten.
+  std::optional<TensorView> grad_x0 = {};      ///< Like x. Overwritten.
+  CgOptions options = {};  ///< With cg's `fixed`. The tolerances are for the adjoint system.
+};
+
+/// With grad_x0 and `fixed`, this includes a transposed copy of the matrix.
+[[nodiscard]] size_t cg_backward_workspace(const CgBackwardArgs& args);
+
+/// Solves matrix @ grad_b = grad_x as cg does, with the fixed unknowns at 0, and returns that
+/// solve's result. Then grad_values = -grad_b @ x^T on the stored blocks, with zeros past their
+/// number, and grad_x0 = grad_x - matrix^T @ grad_b on the fixed unknowns, with zeros elsewhere.
+CgResult cg_backward(const CgBackwardArgs& args, const Context& ctx);
 
 }  // namespace rabbet::sparse

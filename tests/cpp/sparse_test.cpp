@@ -63,6 +63,14 @@ TEST_P(Sparse, EveryOperatorAgreesWithADenseSum) {
   }
 }
 
+TEST_P(Sparse, ScratchIsAtMost29BytesATripletAnd5ARow) {
+  for (const auto& [n, rows] : {std::pair<int64_t, int64_t>{1 << 20, 1}, {1, 1 << 20}}) {
+    const TensorView index = poisoned<int32_t>({n});
+    const sparse::BsrView out{{rows, rows}, poisoned<int32_t>({rows + 1}), poisoned<int32_t>({n})};
+    EXPECT_LE(sparse::from_triplets_workspace({{index, index}, {}, out}), 29 * n + 5 * rows + 8192);
+  }
+}
+
 TEST_P(Sparse, ReportsTheFirstRealTripletPastTheGrid) {
   const TensorView index = put(std::vector<int32_t>{1, -1, 2, 3});
   const TensorView verdict = poisoned<int32_t>({});

@@ -29,6 +29,26 @@ RABBET_HOST_DEVICE int32_t lower_bound(const T* sorted, int32_t begin, int32_t e
   return begin;
 }
 
+struct Bsr {
+  int64_t grid_rows;
+  int64_t grid_cols;
+  int64_t room;
+  const int32_t* offsets;
+  const int32_t* columns;
+  const void* values = nullptr;
+  DType dtype = DType::kFloat32;
+  int64_t block_rows = 1;
+  int64_t block_cols = 1;
+};
+
+/// The block at (row, column), or -1.
+RABBET_HOST_DEVICE int32_t find_block(const int32_t* offsets, const int32_t* columns, int64_t row,
+                                      int64_t column) {
+  const int32_t end = offsets[row + 1];
+  const int32_t at = lower_bound(columns, offsets[row], end, static_cast<int32_t>(column));
+  return at < end && columns[at] == column ? at : -1;
+}
+
 struct TripletFilter {
   static constexpr int32_t kSkipped = -1;
   static constexpr int32_t kOutside = -2;
@@ -43,6 +63,18 @@ struct TripletFilter {
   const int32_t* mask_offsets = nullptr;
   const int32_t* mask_columns = nullptr;
   Rows prune = {};  ///< The values, a block to a row, when zero blocks are to be skipped.
+  /// When not 0, rows and cols are both the cells of a mesh, with this many nodes to an element.
+  uint32_t element_nodes = 0;
+
+  [[nodiscard]] RABBET_HOST_DEVICE int64_t row_at(int64_t i) const {
+    return index_at(rows, element_nodes == 0 ? i : static_cast<uint32_t>(i) / element_nodes);
+  }
+
+  [[nodiscard]] RABBET_HOST_DEVICE int64_t col_at(int64_t i) const {
+    if (element_nodes == 0) return index_at(cols, i);
+    const uint32_t corner = static_cast<uint32_t>(i) / element_nodes;
+    return index_at(cols, corner - corner % element_nodes + i - corner * element_nodes);
+  }
 
   [[nodiscard]] RABBET_HOST_DEVICE int64_t real_count() const {
     int64_t value = count;
@@ -57,15 +89,12 @@ struct TripletFilter {
 
   /// The row of a real triplet, or why it has none.
   [[nodiscard]] RABBET_HOST_DEVICE int32_t row_of(int64_t i) const {
-    const int64_t row = index_at(rows, i);
-    const int64_t col = index_at(cols, i);
+    const int64_t row = row_at(i);
+    const int64_t col = col_at(i);
     if (row >= grid_rows || col >= grid_cols) return kOutside;
     if (row < 0 || col < 0) return kSkipped;
-    if (mask_offsets != nullptr) {
-      const int32_t end = mask_offsets[row + 1];
-      const int32_t at =
-          lower_bound(mask_columns, mask_offsets[row], end, static_cast<int32_t>(col));
-      if (at == end || mask_columns[at] != col) return kSkipped;
+    if (mask_offsets != nullptr && find_block(mask_offsets, mask_columns, row, col) < 0) {
+      return kSkipped;
     }
     return prune.data != nullptr && is_zero_block(i) ? kSkipped : static_cast<int32_t>(row);
   }
@@ -107,6 +136,11 @@ template <class T>
 using Sum = std::conditional_t<std::is_integral_v<T>,
                                std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>, Compute<T>>;
 
+/// The type of a product's result, when T is summed in S.
+template <class T, class S>
+using ProductResult = std::conditional_t<std::is_same_v<S, Sum<T>>, T, S>;
+
+using FloatTypes = TypeList<Float16, BFloat16, float, double>;
 using ValueTypes = TypeList<int8_t, int16_t, int32_t, int64_t, Float16, BFloat16, float, double>;
 
 }  // namespace rabbet::detail

@@ -18,10 +18,12 @@ void with_block_shape(int64_t rows, int64_t cols, const Function& function) {
     return rows == kSide && cols == kSide && (function(side, side), true);
   };
   if (square(std::integral_constant<int64_t, 1>())) return;
-  if constexpr (std::is_floating_point_v<T>) {
+  // Simulations use float32 and float64, which are unsigned integers where they are only copied.
+  if constexpr (std::is_floating_point_v<T> || (std::is_unsigned_v<T> && sizeof(T) >= 4)) {
     if (square(std::integral_constant<int64_t, 2>())) return;
     if (square(std::integral_constant<int64_t, 3>())) return;
     if (square(std::integral_constant<int64_t, 4>())) return;
+    if (square(std::integral_constant<int64_t, 6>())) return;
   }
   function(rows, cols);
 }
@@ -55,8 +57,8 @@ template <class T, class Side>
 void sum_range(const GatherProblem& problem, Side rows, Side cols, int64_t begin, int64_t end) {
   const int64_t size = rows * cols;
   for (int64_t block = begin; block < end; ++block) {
-    const int32_t first = problem.source_offsets[block];
-    const int32_t last = problem.source_offsets[block + 1];
+    const int32_t first = problem.blocks.offsets[block];
+    const int32_t last = problem.blocks.offsets[block + 1];
     for (int64_t base = 0; base < size; base += kSpan) {
       const T* values = static_cast<const T*>(problem.values) + base;
       T* out = static_cast<T*>(problem.out) + block * size + base;
@@ -72,24 +74,67 @@ void sum_range(const GatherProblem& problem, Side rows, Side cols, int64_t begin
   }
 }
 
-template <class T, class Side>
-void multiply_vector(const Bsr& matrix, Side rows, Side cols, const T* x, T* out, int64_t row) {
+template <class Bits, class Side>
+void copy_range(const GatherProblem& problem, bool transposes, Side rows, Side cols, int64_t begin,
+                int64_t end) {
+  const int64_t size = rows * cols;
+  for (int64_t block = begin; block < end; ++block) {
+    Bits* out = static_cast<Bits*>(problem.out) + block * size;
+    if (problem.sources[block] < 0) {
+      std::memset(out, 0, size * sizeof(Bits));
+      continue;
+    }
+    const Bits* from = static_cast<const Bits*>(problem.values) + problem.sources[block] * size;
+    if (!transposes) {
+      std::memcpy(out, from, size * sizeof(Bits));
+      continue;
+    }
+    for (int64_t c = 0; c < cols; ++c) {
+      for (int64_t r = 0; r < rows; ++r) *out++ = from[r * cols + c];
+    }
+  }
+}
+
+/// A row of 1 x 1 blocks. Terms are added in pairs first, so that fewer additions wait in line.
+template <class S, class T>
+S multiply_scalars(const Bsr& matrix, const T* x, int64_t row) {
+  const T* values = static_cast<const T*>(matrix.values);
+  const auto term = [&](int64_t i) {
+    return static_cast<S>(values[i]) * static_cast<S>(x[matrix.columns[i]]);
+  };
+  const int64_t end = matrix.offsets[row + 1];
+  int64_t i = matrix.offsets[row];
+  S sum = 0;
+  for (; i + 4 <= end; i += 4) sum += (term(i) + term(i + 1)) + (term(i + 2) + term(i + 3));
+  if (i + 2 <= end) sum += term(i) + term(i + 1);
+  return (end - i) % 2 == 0 ? sum : sum + term(end - 1);
+}
+
+template <class S, class T, class Side>
+void multiply_vector(const Bsr& matrix, Side rows, Side cols, const T* x, ProductResult<T, S>* out,
+                     int64_t row) {
+  if constexpr (std::is_same_v<Side, std::integral_constant<int64_t, 1>>) {
+    out[row] = static_cast<ProductResult<T, S>>(multiply_scalars<S>(matrix, x, row));
+    return;
+  }
   for (int64_t base = 0; base < rows; base += kSpan) {
     const int64_t count = smaller(rows - base, kSpan);
-    Sum<T> sums[kSpan];
+    S sums[kSpan];
     for (int64_t r = 0; r < count; ++r) sums[r] = 0;
     for (int64_t block = matrix.offsets[row]; block < matrix.offsets[row + 1]; ++block) {
       const T* values = static_cast<const T*>(matrix.values) + (block * rows + base) * cols;
       const T* part = x + int64_t{matrix.columns[block]} * cols;
       for (int64_t r = 0; r < count; ++r) {
-        Sum<T> sum = 0;
+        S sum = 0;
         for (int64_t c = 0; c < cols; ++c) {
-          sum += static_cast<Sum<T>>(values[r * cols + c]) * static_cast<Sum<T>>(part[c]);
+          sum += static_cast<S>(values[r * cols + c]) * static_cast<S>(part[c]);
         }
         sums[r] += sum;
       }
     }
-    for (int64_t r = 0; r < count; ++r) out[row * rows + base + r] = static_cast<T>(sums[r]);
+    for (int64_t r = 0; r < count; ++r) {
+      out[row * rows + base + r] = static_cast<ProductResult<T, S>>(sums[r]);
+    }
   }
 }
 
@@ -117,8 +162,46 @@ void multiply_matrix(const Bsr& matrix, const T* x, T* out, int64_t width, int64
   }
 }
 
+template <class T>
+RABBET_HOST_DEVICE Sum<T> dot(const T* a, const T* b, int64_t length) {
+  Sum<T> sum = 0;
+  int64_t i = 0;
+  if constexpr (std::is_floating_point_v<T>) {
+    if (length >= kLanes<T>) {
+      Vec<T> sums{};
+      for (; i + kLanes<T> <= length; i += kLanes<T>) {
+        sums = multiply_add(load<Vec<T>>(a + i), load<Vec<T>>(b + i), sums);
+      }
+      sum = sum_lanes(sums);
+    }
+  }
+  for (; i < length; ++i) sum += static_cast<Sum<T>>(a[i]) * static_cast<Sum<T>>(b[i]);
+  return sum;
+}
+
+/// Calls body(begin, end) on ranges of rows that hold about equal work, however it is spread.
+void for_rows(const Bsr& matrix, int64_t width, FunctionRef<void(int64_t, int64_t)> body) {
+  // Rows and blocks count alike; a row belongs to the range that holds its first item.
+  const auto first_row_from = [&](int64_t item) {
+    int64_t low = 0;
+    for (int64_t high = matrix.grid_rows; low < high;) {
+      const int64_t middle = (low + high) / 2;
+      if (middle + matrix.offsets[middle] < item) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    return low;
+  };
+  parallel_for(
+      matrix.grid_rows + matrix.offsets[matrix.grid_rows],
+      ceil_div(ceil_div(kGrainElements, matrix.block_rows * matrix.block_cols), width),
+      [&](int64_t begin, int64_t end) { body(first_row_from(begin), first_row_from(end)); });
+}
+
 void for_blocks(const GatherProblem& problem, FunctionRef<void(int64_t, int64_t)> body) {
-  parallel_for(smaller<int64_t>(*problem.block_count, problem.room),
+  parallel_for(problem.blocks.size(),
                ceil_div(kGrainElements, problem.block_rows * problem.block_cols + 4), body);
 }
 
@@ -134,39 +217,63 @@ void sum_blocks(const GatherProblem& problem, const Queue& /*queue*/) {
   });
 }
 
-void transpose_blocks(const GatherProblem& problem, const Queue& /*queue*/) {
+void copy_blocks(const GatherProblem& problem, bool transposes, const Queue& /*queue*/) {
   for_blocks(problem, [&](int64_t begin, int64_t end) {
     visit_size(size_of(problem.dtype), [&]<class Bits>(Bits) {
-      const int64_t rows = problem.block_rows;
-      const int64_t cols = problem.block_cols;
-      Bits* out = static_cast<Bits*>(problem.out) + begin * rows * cols;
-      for (int64_t block = begin; block < end; ++block) {
-        const Bits* from =
-            static_cast<const Bits*>(problem.values) + problem.sources[block] * rows * cols;
-        for (int64_t c = 0; c < cols; ++c) {
-          for (int64_t r = 0; r < rows; ++r) *out++ = from[r * cols + c];
+      with_block_shape<Bits>(problem.block_rows, problem.block_cols, [&](auto rows, auto cols) {
+        copy_range<Bits>(problem, transposes, rows, cols, begin, end);
+      });
+    });
+  });
+}
+
+void multiply(const BsrProductProblem& problem, const Queue& /*queue*/) {
+  if (problem.stopped != nullptr && *problem.stopped != 0) return;
+  const Bsr& matrix = problem.matrix;
+  for_rows(matrix, problem.width, [&](int64_t begin, int64_t end) {
+    const auto multiply_vectors = [&]<class T, class S>(const T* x, S) {
+      auto* out = static_cast<ProductResult<T, S>*>(problem.out);
+      with_block_shape<T>(matrix.block_rows, matrix.block_cols, [&](auto rows, auto cols) {
+        for (int64_t row = begin; row < end; ++row) {
+          multiply_vector<S>(matrix, rows, cols, x, out, row);
         }
+      });
+    };
+    if (problem.plan.in_float64 && matrix.dtype == DType::kFloat32) {
+      return multiply_vectors(static_cast<const float*>(problem.x), double{});
+    }
+    visit(ValueTypes{}, matrix.dtype, [&]<class T>(T) {
+      const T* x = static_cast<const T*>(problem.x);
+      if (problem.width == 1) return multiply_vectors(x, Sum<T>{});
+      for (int64_t row = begin; row < end; ++row) {
+        multiply_matrix(matrix, x, static_cast<T*>(problem.out), problem.width, row);
       }
     });
   });
 }
 
-void multiply(const Bsr& matrix, const void* x, void* out, int64_t width, const Queue& /*queue*/) {
-  const int64_t blocks_per_row = matrix.offsets[matrix.grid_rows] / matrix.grid_rows + 1;
-  const int64_t grain = ceil_div(
-      ceil_div(kGrainElements, matrix.block_rows * matrix.block_cols * blocks_per_row), width);
-  parallel_for(matrix.grid_rows, grain, [&](int64_t begin, int64_t end) {
-    visit(ValueTypes{}, matrix.dtype, [&]<class T>(T) {
-      const T* from = static_cast<const T*>(x);
-      T* to = static_cast<T*>(out);
-      if (width > 1) {
-        for (int64_t row = begin; row < end; ++row) multiply_matrix(matrix, from, to, width, row);
-        return;
+void outer_blocks(const OuterProblem& problem, const Queue& /*queue*/) {
+  const Bsr& matrix = problem.matrix;
+  const int64_t rows = matrix.block_rows;
+  const int64_t cols = matrix.block_cols;
+  const int64_t width = problem.width;
+  const int64_t grain = ceil_div(ceil_div(kGrainElements, rows * cols), width + 1);
+  parallel_for(problem.out_room, grain, [&](int64_t begin, int64_t end) {
+    visit(FloatTypes{}, matrix.dtype, [&]<class T>(T) {
+      const int64_t stored = smaller(larger<int64_t>(matrix.offsets[matrix.grid_rows], begin), end);
+      T* out = static_cast<T*>(problem.out) + begin * rows * cols;
+      for (int64_t block = begin; block < stored; ++block) {
+        const T* left = static_cast<const T*>(problem.left) + problem.rows[block] * rows * width;
+        const T* right =
+            static_cast<const T*>(problem.right) + matrix.columns[block] * cols * width;
+        for (int64_t r = 0; r < rows; ++r) {
+          for (int64_t c = 0; c < cols; ++c) {
+            const Sum<T> sum = dot(left + r * width, right + c * width, width);
+            *out++ = static_cast<T>(problem.negates ? -sum : sum);
+          }
+        }
       }
-      with_block_shape<T>(matrix.block_rows, matrix.block_cols, [&](auto rows, auto cols) {
-        for (int64_t row = begin; row < end; ++row)
-          multiply_vector(matrix, rows, cols, from, to, row);
-      });
+      std::memset(static_cast<void*>(out), 0, (end - stored) * rows * cols * sizeof(T));
     });
   });
 }
