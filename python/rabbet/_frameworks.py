@@ -1,6 +1,7 @@
 """What each array framework does its own way. The C++ caster calls back into this module."""
 
 import functools
+import re
 import sys
 from typing import Any, TypeAlias
 
@@ -124,6 +125,23 @@ def move_beside(array: Array, like: Array) -> Array:
         return to_numpy(array)
     with like.device:
         return _cupy().asarray(to_numpy(array) if is_tensor(array) else array)
+
+
+def move_to(op: str, array: Array, device: Any) -> Array:
+    """A tensor stays a tensor; any other array becomes NumPy or CuPy. No copy if it is there."""
+    named = re.fullmatch(r"(cpu|cuda)(?::(\d+))?", str(device))
+    if named is None:
+        raise ValueError(f'{op}: device is {device!r}; expected "cpu", "cuda" or "cuda:N".')
+    if named[1] == "cuda":
+        gpus = len(_C.devices()) - 1
+        if int(named[2] or 0) >= gpus:
+            raise ValueError(f"{op}: device is {device!r}, but rabbet finds {gpus} GPUs.")
+    if is_tensor(array):
+        return array.to(named[0])
+    if named[1] == "cpu":
+        return to_numpy(array)
+    with _cupy().cuda.Device(named[2] and int(named[2])):
+        return _cupy().asarray(array)
 
 
 def leading_rows(array: Array, length: int, *, copy: bool) -> Array:

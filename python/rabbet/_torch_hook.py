@@ -20,17 +20,17 @@ operators: Any = None
 needs_dispatcher: Callable[..., bool] = lambda _first, _differentiable=False: False  # noqa: E731
 """Whether a call whose first array is this one must go through torch.ops."""
 
-without_backward: Callable[..., Any] = lambda _op, result, *_inputs: result  # noqa: E731
-"""Makes a gradient that is not built an error at backward(), and never a silent zero."""
+needs_gradient: Callable[..., bool] = lambda *_arrays: False  # noqa: E731
+"""Whether autograd is recording, and one of these arrays is a tensor that requires grad."""
 
 
 def _connect() -> None:
-    global operators, needs_dispatcher, without_backward
+    global operators, needs_dispatcher, needs_gradient
     # An older PyTorch must still import; its tensors then count as plain DLPack producers.
     if operators is None and sys.modules["torch"].__version__ >= _OLDEST_TORCH:
         operators = importlib.import_module("rabbet._torch_ops")
         needs_dispatcher = operators.needs_dispatcher
-        without_backward = operators.without_backward
+        needs_gradient = operators.needs_gradient
 
 
 def require_torch(user: str) -> None:

@@ -5,6 +5,7 @@ more than a small kernel does.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -94,21 +95,45 @@ def overload_for(other: Any) -> str:
     return "List" if other and isinstance(other[0], Tensor) else "ScalarList"
 
 
-class _MissingGradient(torch.autograd.Function):
+def needs_gradient(*arrays: Any) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(array, Tensor) and array.requires_grad for array in arrays
+    )
+
+
+class _Computed(torch.autograd.Function):
+    """Gives a backward pass to a result that has already been computed."""
+
     @staticmethod
-    def forward(ctx: Any, op: str, result: list[Tensor], *_inputs: Any) -> Tensor:
-        ctx.op = op
-        return result[0]
+    def forward(
+        ctx: Any, backward: Callable[..., Any], kept: tuple[Any, ...], *_inputs: Any
+    ) -> Any:
+        result, *saved = kept
+        ctx.compute = backward
+        ctx.others = [None if isinstance(array, Tensor) else array for array in saved]
+        ctx.save_for_backward(*(array if isinstance(array, Tensor) else None for array in saved))
+        return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        return ops._missing_gradient(grads[0], ctx.op)
+        if torch.is_grad_enabled():
+            raise NotImplementedError(
+                "rabbet.sparse: there are no second derivatives; expected create_graph=False."
+            )
+        pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
+        saved = [other if tensor is None else tensor for tensor, other in pairs]
+        return None, None, *ctx.compute(grads[0], ctx.needs_input_grad[2:], *saved)
 
 
-def without_backward(op: str, result: Any, first: Any, second: Any = None) -> Any:
-    """`result`, tied to the inputs that require grad by a backward pass that raises."""
-    needs_grad = getattr(first, "requires_grad", False) or getattr(second, "requires_grad", False)
-    if needs_grad and isinstance(result, Tensor) and torch.is_grad_enabled():
-        tie: Any = _MissingGradient.apply
-        return tie(op, [result], first, second)
-    return result
+def with_backward(
+    result: Any, inputs: tuple[Any, ...], backward: Callable[..., Any], *saved: Any
+) -> Any:
+    """`result` as a function of `inputs`, for an operator that takes or returns objects.
+
+    `backward(grad, needed, *saved)` returns a gradient or None for each input. Autograd refuses
+    to call it if a tensor among `saved` has been overwritten.
+    """
+    if not isinstance(result, Tensor):
+        return result
+    attach: Any = _Computed.apply
+    return attach(backward, (result, *saved), *inputs)

@@ -2,10 +2,11 @@ import pickle
 
 import numpy as np
 import pytest
+import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
-from backends import FLOATS, LAYOUTS, assert_same_bits, dtype_name, round_to, unit_roundoff
+from backends import FLOATS, LAYOUTS, Backend, assert_same_bits, dtype_name, round_to, unit_roundoff
 from rabbet import sparse
 
 DTYPES = ("int8", "int16", "int32", "int64", *FLOATS)
@@ -147,6 +148,104 @@ def test_rows_of_every_length(backend, rng, lengths, distinct):
     assert_matrix(backend, plan.assemble(backend.put(rows)), offsets, columns)
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("shuffled_share", [0.3, 0.7, 1])
+def test_millions_of_triplets_in_no_order(gpu, rng, shuffled_share):
+    n, grid = 3_300_000, (50_000, 40)
+    rows, cols, _ = random_triplets(rng, n, grid, (), "float32")
+    rows[int(n * shuffled_share) :].sort()
+    offsets, columns, source_offsets, sources = reference_structure(rows, cols, grid)
+    plan = sparse.plan(gpu.put(rows), gpu.put(cols), grid)
+    assert_same_bits(gpu.get(plan.sources), sources)
+    assert_same_bits(gpu.get(plan.source_offsets), source_offsets)
+    assert_matrix(gpu, plan.assemble(gpu.put(rows)), offsets, columns)
+
+
+@pytest.mark.parametrize(
+    ("block", "width"),
+    [
+        *(((side, side), ()) for side in (1, 2, 3, 4, 5, 6)),
+        ((3, 3), (2,)),
+        ((5, 2), (13,)),
+        ((1, 12), ()),
+    ],
+)
+def test_product_with_skewed_and_empty_rows(torch_device, rng, block, width):
+    lengths = np.concatenate(
+        [[0, 45_000, 1], np.zeros(6000), rng.pareto(1, 600).clip(0, 3000), [700]]
+    )
+    grid = (len(lengths) + 4000, 50_000)
+    rows = np.repeat(np.arange(len(lengths)), lengths.astype(int))
+    cols = np.arange(len(rows)) * 7 % grid[1]
+    values = rng.integers(-3, 4, (len(rows), *block))
+    x = rng.integers(-3, 4, (grid[1] * block[1], *width))
+    offsets = np.searchsorted(rows, np.arange(grid[0] + 1))
+    expected = scipy.sparse.bsr_array((values, cols, offsets), np.multiply(grid, block)) @ x
+    for dtype in ("float16", "float32", "float64"):
+        matrix = build(torch_device, rows, cols, values, grid, dtype)
+        product = matrix @ torch_device.put(x, dtype)
+        np.testing.assert_array_equal(torch_device.get(product), round_to(expected, dtype))
+
+
+@pytest.mark.parametrize("side", [2, 3, 4])
+def test_alignment_changes_no_bit_of_a_product(torch_device, rng, side):
+    triplets = random_triplets(rng, 5000, (70, 70), (side, side), "float32")
+    matrix, x = build(torch_device, *triplets, (70, 70)), rng.normal(size=70 * side)
+    products = (matrix @ torch_device.lay_out(x, form, "float32") for form in ("dense", "offset"))
+    assert_same_bits(*map(torch_device.get, products))
+
+
+@pytest.mark.parametrize("form", ["banded", "symmetric", "nearly-symmetric", "arrow", "any"])
+def test_transposing_a_square_structure(backend, rng, form):
+    rows, cols = rng.integers(0, 5000, (2, 20_000))
+    cols = {"banded": (rows + cols % 3) % 5000, "arrow": cols % 2}.get(form, cols)
+    if form != "any":
+        rows, cols = np.append(rows, cols), np.append(cols, rows)
+    if form == "nearly-symmetric":
+        rows, cols = np.append(rows, 4999), np.append(cols, 17)
+    values = rng.integers(-9, 9, (len(rows), 2, 3))
+    expected = scipy.sparse.coo_array((values[:, 1, 2], (cols, rows)), (5000, 5000)).tocsr()
+    transposed = build(backend, rows, cols, values, (5000, 5000), "int32").T
+    assert_matrix(backend, transposed, expected.indptr, expected.indices)
+    np.testing.assert_array_equal(backend.get(transposed.values)[:, 2, 1], expected.data)
+
+
+@given(
+    elements=st.integers(0, 60),
+    k=st.integers(1, 5),
+    block=st.sampled_from([(), (1, 1), (3, 3), (2, 3)]),
+    index_dtype=st.sampled_from(["int32", "int64"]),
+    layout=st.sampled_from(LAYOUTS),
+)
+def test_plan_elements_is_plan_on_the_pairs_of_nodes(
+    framework, elements, k, block, index_dtype, layout
+):
+    rng = np.random.default_rng(elements)
+    cells = rng.integers(-1, 21, (elements, k))
+    rows, cols = np.repeat(cells, k, 1).ravel(), np.tile(cells, k).ravel()
+    values = round_to(rng.normal(size=(elements, k, k, *block)), "float32")
+    flat = values.reshape(len(rows), *block)
+    expected = reference(rows, cols, flat, (20, 20), "float32")
+
+    plan = sparse.plan_elements(framework.lay_out(cells, layout, index_dtype), 20)
+    for each in (plan, pickle.loads(pickle.dumps(plan))):
+        assert_matrix(framework, each.assemble(framework.lay_out(values, layout)), *expected)
+    assert_matrix(framework, plan.assemble(framework.put(flat)), *expected)
+    assert_same_bits(framework.get(plan.sources), reference_structure(rows, cols, (20, 20))[3])
+
+
+@given(**problems)
+def test_diagonal_blocks(framework, n, grid, block, dtype):
+    dtype = dtype if framework.holds(dtype) else "float32"
+    triplets = random_triplets(np.random.default_rng(n), n, grid, block, dtype)
+    offsets, columns, values = reference(*triplets, grid, dtype)
+    rows = np.repeat(np.arange(grid[0]), np.diff(offsets))
+    expected = np.zeros((grid[0], *values.shape[1:]), values.dtype)
+    expected[rows[rows == columns]] = values[rows == columns]
+    matrix = build(framework, *triplets, grid, dtype)
+    assert_same_bits(framework.get(matrix.diagonal_blocks()), expected)
+
+
 @pytest.mark.parametrize("block", [(), (3, 3), (2, 2)])
 @pytest.mark.parametrize("count", [1, 3])
 def test_many_repeats_give_the_same_bits_everywhere(backend, rng, threads, block, count):
@@ -264,6 +363,31 @@ def test_pickles_hold_a_matrix_and_a_plan(framework):
         assert_matrix(framework, loaded, [0, 1, 2], [2, 0], np.array([[[2.0]], [[4.0]]]))
 
 
+def test_a_matrix_stored_by_the_first_release_loads():
+    matrix = sparse.BsrMatrix.__new__(sparse.BsrMatrix)
+    structure = {"offsets": np.int32([0, 1]), "columns": np.int32([2])}
+    matrix.__setstate__({"version": 1, "grid": (1, 3), "values": np.ones((1, 1, 1))} | structure)
+    assert (matrix @ np.arange(3.0)).tolist() == [2]
+
+
+def test_a_plan_stored_by_the_first_release_loads():
+    plan = sparse.AssemblyPlan.__new__(sparse.AssemblyPlan)
+    arrays = {"offsets": [0, 1], "columns": [2], "source_offsets": [0, 2], "sources": [0, 1]}
+    plan.__setstate__({"version": 1, "grid": (1, 3)} | {k: np.int32(v) for k, v in arrays.items()})
+    assert plan.assemble(np.array([1.0, 2.0])).to_dense().tolist() == [[0, 0, 3]]
+
+
+@pytest.mark.parametrize("values", [[1.0, 2.0, 3.0], None])
+def test_moving_keeps_the_kind_of_array(framework, values):
+    matrix = build(framework, [1, 0, 1], [0, 2, 0], values, (2, 3))
+    assert matrix.to(framework.device) is matrix
+    on_host = matrix.to("cpu")
+    host = Backend("torch" if framework.framework == "torch" else "numpy", "cpu", "")
+    expected = [0, 1, 2], [2, 0], values and np.float32([[[2]], [[4]]])
+    assert_matrix(host, on_host, *expected)
+    assert_matrix(framework, on_host.to(framework.device).T.T, *expected)
+
+
 INDEX = np.array([0, 1])
 VALUES = np.ones(2, np.float32)
 HUGE = np.broadcast_to(np.int32(0), 2**31)
@@ -303,6 +427,19 @@ def assemble_again(values):
         (lambda: matrix_of(None) @ VALUES, ValueError, "a structure alone"),
         (lambda: matrix_of(None).to_dense(), ValueError, "a structure alone"),
         (lambda: matrix_of(None).to_scipy(), ValueError, "a structure alone"),
+        (lambda: matrix_of(None).diagonal_blocks(), ValueError, "a structure alone"),
+        (lambda: matrix_of().to("gpu"), ValueError, "device is 'gpu'; expected"),
+        (lambda: matrix_of().to("cuda:99"), ValueError, "device is 'cuda:99', but"),
+        (lambda: sparse.plan_elements(INDEX, 2), ValueError, r"cells has shape \(2,\)"),
+        (lambda: sparse.plan_elements(VALUES[None], 2), TypeError, "cells has dtype float32"),
+        (lambda: sparse.plan_elements(INDEX[None], -1), ValueError, "nodes is -1"),
+        (lambda: sparse.plan_elements(INDEX[None, :0], 2), ValueError, "of an element is 0"),
+        (lambda: sparse.plan_elements(HUGE.reshape(-1, 4), 2), ValueError, "number of elements"),
+        (
+            lambda: sparse.plan_elements(INDEX[None], 2).assemble(np.ones((1, 2, 3, 3))),
+            ValueError,
+            r"expected \(1, 2, 2\) or \(1, 2, 2, br, bc\)",
+        ),
         (lambda: assemble_again(np.ones(2)), TypeError, "out has dtype float32; expected float64"),
         (lambda: assemble_again(VALUES[:1]), ValueError, r"values has shape \(1,\)"),
         (lambda: assemble_again(np.ones((2, 2, 2), np.float32)), ValueError, "out has shape"),

@@ -71,7 +71,7 @@ def test_to_scipy_and_to_torch(framework, rng):
     "name", ["1138_bus", "Erdos971", "bcsstk13", "lp_afiro", "west0067", "west0479"]
 )
 def test_public_matrices_equal_scipy(framework, data_folder, name):
-    entries = scipy.io.mmread(data_folder / f"{name}.mtx")
+    entries = scipy.io.mmread(data_folder / f"{name}.mtx", spmatrix=False)
     triplets = map(framework.put, (entries.row, entries.col, entries.data))
     matrix = sparse.from_triplets(*triplets, entries.shape)
     assert_equals_csr(framework, matrix, entries)

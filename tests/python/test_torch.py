@@ -110,29 +110,6 @@ def sparse_matrix(values):
     return rabbet.sparse.from_triplets(torch.tensor([0, 0]), torch.tensor([0, 0]), values, (1, 1))
 
 
-def values_read_without_grad(values):
-    matrix = sparse_matrix(values)
-    with torch.no_grad():
-        assert matrix.nnzb == 1
-    return matrix.values
-
-
-@pytest.mark.parametrize(
-    "forward",
-    [
-        values_read_without_grad,
-        lambda x: sparse_matrix(x).T.values,
-        lambda x: sparse_matrix(x) @ torch.ones(2),
-        lambda x: sparse_matrix(x.detach()) @ x[0],
-        lambda x: rabbet.sparse.plan(*torch.zeros(2, 2).int(), (1, 1)).assemble(x).values,
-    ],
-)
-def test_a_gradient_that_is_not_built_is_an_error(forward):
-    loss = forward(torch.ones(2, 2, 2, requires_grad=True)).sum()
-    with pytest.raises(NotImplementedError, match="backward pass"):
-        loss.backward()
-
-
 def test_writing_bumps_the_version():
     weight, saved = torch.ones(2, 2, requires_grad=True), torch.ones(2, 2)
     for write in (

@@ -30,17 +30,5 @@ def define(
         )
 
 
-def _refuse_gradient(_grad: Tensor, op: str) -> Tensor:
-    raise NotImplementedError(f"{op}: the backward pass is not implemented.")
-
-
-# An operator, so that a compiled forward pass works and only running the backward pass fails.
-define(
-    "_missing_gradient(Tensor grad, str op) -> Tensor",
-    _refuse_gradient,
-    lambda grad, _op: torch.empty_like(grad),
-)
-
-
 def with_last(like: Tensor, size: int, dtype: torch.dtype) -> Tensor:
     return like.new_empty((*like.shape[:-1], size), dtype=dtype)

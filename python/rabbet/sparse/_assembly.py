@@ -7,6 +7,7 @@ import numpy as np
 
 from rabbet import _C, _torch_hook
 from rabbet._frameworks import Array
+from rabbet.sparse import _gradients
 from rabbet.sparse._matrix import BsrMatrix
 from rabbet.sparse._storage import Buffer, Structure
 
@@ -56,31 +57,39 @@ def from_triplets(
         strict: Wait for the device, and raise `IndexError` for a real triplet past the grid.
     """
     op = "rabbet.sparse.from_triplets"
+    tracked = _torch_hook.needs_gradient(values)
     parts = _C.sparse_from_triplets(
-        rows, cols, values, grid, count, prune_zeros, _mask_operand(op, mask), strict
+        rows, cols, values, grid, count, prune_zeros, _mask_operand(op, mask), strict, tracked
     )
     structure = _structure(op, grid, parts, strict=strict)
-    blocks = None if values is None else _torch_hook.without_backward(op, parts[2], values)
+    blocks = None if values is None else parts[2]
+    if tracked:
+        blocks = _gradients.assembled(blocks, values, (parts[0], parts[3], parts[4]))
     return BsrMatrix._make(structure, blocks, pinned=structure.replayed)
 
 
 class AssemblyPlan:
-    """Triplet positions, sorted once by `plan` for many sets of values.
+    """Triplet positions, sorted once by `plan` or `plan_elements` for many sets of values.
 
     Block i is the sum of the triplets `sources[source_offsets[i]:source_offsets[i + 1]]`.
     """
 
-    __slots__ = ("__weakref__", "_source_offsets", "_sources", "_structure")
+    __slots__ = ("__weakref__", "_element_nodes", "_source_offsets", "_sources", "_structure")
 
     _structure: Structure
     _source_offsets: Buffer
     _sources: Array
+    _element_nodes: int
+    """0 unless it is from `plan_elements`."""
 
     def __init__(self) -> None:
         raise TypeError("rabbet.sparse.AssemblyPlan: build one with rabbet.sparse.plan.")
 
-    def _fill(self, structure: Structure, source_offsets: Array, sources: Array) -> None:
+    def _fill(
+        self, structure: Structure, source_offsets: Array, sources: Array, element_nodes: int = 0
+    ) -> None:
         self._structure = structure
+        self._element_nodes = element_nodes
         self._source_offsets = Buffer(source_offsets, pinned=structure.replayed)
         self._sources = sources
 
@@ -98,17 +107,20 @@ class AssemblyPlan:
         """What `from_triplets` gives for these values, in one pass.
 
         Args:
-            values: [n] or [n, br, bc].
+            values: [n] or [n, br, bc]; from `plan_elements`, also [E, k, k] or [E, k, k, br, bc].
             out: A matrix from this plan, of the same dtype and block shape. It is overwritten and
-                returned, and nothing is allocated.
+                returned, nothing is allocated, and there is no gradient.
         """
         op = "rabbet.sparse.AssemblyPlan.assemble"
         structure = self._structure
         capturing = _C.is_capturing(structure.offsets)
         source_offsets = self._source_offsets.use(capturing=capturing)
-        operands = (values, structure.offsets, source_offsets, self._sources, structure.room)
+        arrays = (structure.offsets, source_offsets, self._sources)
+        operands = (values, arrays, self._element_nodes, structure.room)
         if out is None:
-            blocks = _torch_hook.without_backward(op, _C.sparse_assemble(*operands, None), values)
+            blocks = _C.sparse_assemble(*operands, None)
+            if _torch_hook.needs_gradient(values):
+                blocks = _gradients.assembled(blocks, values, arrays)
             return BsrMatrix._make(structure, blocks, pinned=capturing or structure.replayed)
 
         if not isinstance(out, BsrMatrix):
@@ -120,10 +132,15 @@ class AssemblyPlan:
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"source_offsets": self.source_offsets, "sources": self._sources}
-        return self._structure.to_state() | own
+        return self._structure.to_state() | own | {"element_nodes": self._element_nodes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._fill(Structure.from_state(state), state["source_offsets"], state["sources"])
+        self._fill(
+            Structure.from_state(state),
+            state["source_offsets"],
+            state["sources"],
+            state.get("element_nodes", 0),
+        )
 
     def __repr__(self) -> str:
         return f"AssemblyPlan(grid={self._structure.grid}, triplets={len(self._sources)})"
@@ -143,6 +160,26 @@ def plan(
     parts = _C.sparse_plan(rows, cols, grid, count, _mask_operand(op, mask), strict)
     made = AssemblyPlan.__new__(AssemblyPlan)
     made._fill(_structure(op, grid, parts, strict=strict), parts[2], parts[3])
+    return made
+
+
+def plan_elements(cells: Array, nodes: int) -> AssemblyPlan:
+    """`plan` for a mesh: the triplets `(cells[e, i], cells[e, j])` in the order e, i, j.
+
+    They are never stored. The plan's `assemble` takes the elements' matrices, as [E, k, k] or
+    [E, k, k, br, bc].
+
+    Args:
+        cells: int32 or int64 [E, k], with E * k * k below 2^31. A node that is negative, or not
+            below `nodes`, is skipped.
+        nodes: The grid is (nodes, nodes).
+    """
+    (offsets, columns, source_offsets, sources), element_nodes = _C.sparse_plan_elements(
+        cells, nodes
+    )
+    structure = Structure((operator.index(nodes),) * 2, offsets, columns)
+    made = AssemblyPlan.__new__(AssemblyPlan)
+    made._fill(structure, source_offsets, sources, element_nodes)
     return made
 
 

@@ -4,6 +4,7 @@ from typing import Any, Literal, overload
 
 from rabbet import _C, _frameworks, _torch_hook
 from rabbet._frameworks import Array
+from rabbet.sparse import _gradients
 from rabbet.sparse._storage import Buffer, Structure
 
 
@@ -15,7 +16,7 @@ class BsrMatrix:
     to fit. A matrix built or used while a CUDA graph is captured keeps its buffers where they are,
     and one built there fetches its count at every read.
 
-    A backward pass through any of its operations raises `NotImplementedError`.
+    With PyTorch, gradients flow through `values`, `transpose`, `@` and `to`.
     """
 
     __slots__ = ("__weakref__", "_structure", "_values")
@@ -104,13 +105,12 @@ class BsrMatrix:
         `source[i]` is the block of this matrix that block i came from.
         """
         operand = self._operand()
-        offsets, columns, *rest = _C.sparse_transpose(operand, return_source)
+        tracked = _torch_hook.needs_gradient(operand[3])
+        offsets, columns, *rest = _C.sparse_transpose(operand, return_source or tracked)
         structure = Structure(self.grid[::-1], offsets, columns)
-        values = None
-        if self._values is not None:
-            values = _torch_hook.without_backward(
-                "rabbet.sparse.BsrMatrix.transpose", rest[0], operand[3]
-            )
+        values = None if self._values is None else rest[0]
+        if tracked:
+            values = _gradients.transposed(values, operand[3], offsets, rest[-1])
         matrix = BsrMatrix._make(structure, values, pinned=structure.replayed)
         return (matrix, Buffer(rest[-1]).read(matrix.nnzb)) if return_source else matrix
 
@@ -123,9 +123,25 @@ class BsrMatrix:
         """The product with `x` [shape[1]] or [shape[1], r], of this matrix's dtype."""
         operand = self._operand()
         result = _C.sparse_multiply(operand, x)
-        return _torch_hook.without_backward(
-            "rabbet.sparse.BsrMatrix.__matmul__", result, operand[3], x
-        )
+        if _torch_hook.needs_gradient(operand[3], x):
+            return _gradients.multiplied(result, operand, x)
+        return result
+
+    def diagonal_blocks(self) -> Array:
+        """[block rows, br, bc]: the block at (r, r), or zeros where there is none."""
+        return _C.sparse_diagonal_blocks(self._operand())
+
+    def to(self, device: Any) -> "BsrMatrix":
+        """This matrix on "cpu", "cuda" or "cuda:N", or itself if it is there. Waits.
+
+        Tensors stay tensors, and other arrays become NumPy or CuPy.
+        """
+        op = "rabbet.sparse.BsrMatrix.to"
+        parts = (self.offsets, self.columns, self.values)
+        moved = [None if part is None else _frameworks.move_to(op, part, device) for part in parts]
+        if all(new is old for new, old in zip(moved, parts, strict=True)):
+            return self
+        return BsrMatrix._make(Structure(self.grid, moved[0], moved[1]), moved[2], pinned=False)
 
     def to_dense(self) -> Array:
         """An array of `shape`, of the kind of `values` and on its device."""

@@ -44,12 +44,31 @@ void describe_structure(Call& call, sparse::BsrView& out, int64_t room) {
 }
 
 Dims blocks_like(const TensorView& values, int64_t room) {
-  return values.ndim() == 3 ? Dims{room, values.shape[1], values.shape[2]} : Dims{room, 1, 1};
+  if (values.ndim() < 3) return {room, 1, 1};
+  return {room, detail::last_size(values.shape, 1), detail::last_size(values.shape)};
 }
 
-/// Returns (offsets, columns[, values][, first_outside]).
+void describe_map(Call& call, sparse::SummationMap& map, int64_t n) {
+  call.result(map.source_offsets, {n + 1}, DType::kInt32);
+  call.result(map.sources, {n}, DType::kInt32);
+}
+
+/// A plan crosses as the tuple (offsets, source_offsets, sources).
+void read_plan(Call& call, Any plan, TensorView& offsets, sparse::SummationMap& map) {
+  call.read_own("offsets", plan[0], offsets);
+  call.read_own("source_offsets", plan[1], map.source_offsets);
+  call.read_own("sources", plan[2], map.sources);
+}
+
+/// Describes the gradient of an array of blocks whose room may be more than `read_matrix` left it.
+void describe_values_gradient(Call& call, Any matrix, std::optional<TensorView>& gradient) {
+  const TensorView values = call.input("values", matrix[3]);
+  call.result(gradient.emplace(), values.shape, values.dtype);
+}
+
+/// Returns (offsets, columns[, values][, source_offsets, sources][, first_outside]).
 nb::object from_triplets(Any rows, Any cols, Any values, Any grid, Any count, Any prune_zeros,
-                         Any mask, Any strict) {
+                         Any mask, Any strict, Any with_map) {
   Call call("rabbet.sparse.from_triplets");
   sparse::FromTripletsArgs args{read_triplets(call, rows, cols, count, mask),
                                 call.optional_input("values", values),
@@ -59,6 +78,7 @@ nb::object from_triplets(Any rows, Any cols, Any values, Any grid, Any count, An
   describe_structure(call, args.out, n);
   if (args.values)
     call.result(args.out.values.emplace(), blocks_like(*args.values, n), args.values->dtype);
+  if (is_truthy(with_map)) describe_map(call, args.map.emplace(), n);
   if (is_truthy(strict)) call.result(args.triplets.first_outside.emplace(), {}, DType::kInt32);
   return call.run(args, sparse::from_triplets_workspace, sparse::from_triplets);
 }
@@ -70,22 +90,51 @@ nb::object plan(Any rows, Any cols, Any grid, Any count, Any mask, Any strict) {
       read_triplets(call, rows, cols, count, mask), {read_grid(call, grid), {}, {}}, {}};
   const int64_t n = args.triplets.rows.numel();
   describe_structure(call, args.out, n);
-  call.result(args.map.source_offsets, {n + 1}, DType::kInt32);
-  call.result(args.map.sources, {n}, DType::kInt32);
+  describe_map(call, args.map, n);
   if (is_truthy(strict)) call.result(args.triplets.first_outside.emplace(), {}, DType::kInt32);
   return call.run(args, sparse::plan_workspace, sparse::plan);
 }
 
-nb::object assemble(Any values, Any offsets, Any source_offsets, Any sources, Any room, Any out) {
+/// Returns ((offsets, columns, source_offsets, sources), the nodes of an element).
+nb::object plan_elements(Any cells, Any nodes) {
+  Call call("rabbet.sparse.plan_elements");
+  sparse::PlanElementsArgs args;
+  call.read_input("cells", cells, args.cells);
+  const int64_t size = call.integer("nodes", nodes);
+  detail::Checker(call.op(), "nodes", {}).range("nodes", size, 0, INT32_MAX);
+  args.out.grid = {size, size};
+  // Cut so that it cannot overflow; the operator refuses what was cut.
+  const int64_t n = detail::smaller<int64_t>(args.cells.numel(), INT32_MAX) *
+                    detail::smaller<int64_t>(detail::last_size(args.cells.shape), INT32_MAX);
+  describe_structure(call, args.out, n);
+  describe_map(call, args.map, n);
+  const nb::object arrays = call.run(args, sparse::plan_elements_workspace, sparse::plan_elements);
+  return nb::make_tuple(arrays, args.cells.shape[1]);
+}
+
+nb::object assemble(Any values, Any plan, Any element_nodes, Any room, Any out) {
   Call call("rabbet.sparse.AssemblyPlan.assemble");
   sparse::AssembleArgs args;
   call.read_input("values", values, args.values);
-  call.read_own("offsets", offsets, args.offsets);
-  call.read_own("source_offsets", source_offsets, args.map.source_offsets);
-  call.read_own("sources", sources, args.map.sources);
-  call.result(args.out, blocks_like(args.values, call.integer("room", room)), args.values.dtype,
-              out);
+  read_plan(call, plan, args.offsets, args.map);
+  args.element_nodes = call.integer("element_nodes", element_nodes);
+  const Dims& shape = args.values.shape;
+  const int64_t k = args.element_nodes;
+  const bool scalars = k > 0 && shape == Dims{args.map.sources.numel() / k / k, k, k};
+  call.result(args.out,
+              blocks_like(scalars ? TensorView() : args.values, call.integer("room", room)),
+              args.values.dtype, out);
   return call.run(args, sparse::assemble_workspace, sparse::assemble);
+}
+
+nb::object assemble_backward(Any grad_out, Any plan) {
+  Call call("rabbet.sparse.assemble_backward");
+  sparse::AssembleBackwardArgs args;
+  call.read_input("grad_out", grad_out, args.grad_out);
+  read_plan(call, plan, args.offsets, args.map);
+  call.result(args.grad_values, blocks_like(args.grad_out, args.map.sources.numel()),
+              args.grad_out.dtype);
+  return call.run(args, sparse::assemble_backward_workspace, sparse::assemble_backward);
 }
 
 /// Returns (offsets, columns[, values][, source]).
@@ -100,6 +149,17 @@ nb::object transpose(Any matrix, Any return_source) {
   if (is_truthy(return_source))
     call.result(args.source.emplace(), args.out.columns.shape, DType::kInt32);
   return call.run(args, sparse::transpose_workspace, sparse::transpose);
+}
+
+nb::object transpose_backward(Any grad_out, Any offsets, Any source, Any room) {
+  Call call("rabbet.sparse.transpose_backward");
+  sparse::TransposeBackwardArgs args;
+  call.read_input("grad_out", grad_out, args.grad_out);
+  call.read_own("offsets", offsets, args.offsets);
+  call.read_own("source", source, args.source);
+  call.result(args.grad_values, blocks_like(args.grad_out.transposed(), call.integer("room", room)),
+              args.grad_out.dtype);
+  return call.run(args, sparse::transpose_backward_workspace, sparse::transpose_backward);
 }
 
 /// In scalars. A structure alone, which the operators refuse, has blocks of 1 x 1.
@@ -119,6 +179,73 @@ nb::object multiply(Any matrix, Any x) {
   return call.run(args, sparse::multiply_workspace, sparse::multiply);
 }
 
+/// Returns those of (grad_values, grad_x) that are asked for.
+nb::object multiply_backward(Any grad_out, Any matrix, Any x, Any for_values, Any for_x) {
+  Call call("rabbet.sparse.multiply_backward");
+  sparse::MultiplyBackwardArgs args;
+  call.read_input("grad_out", grad_out, args.grad_out);
+  call.read_input("x", x, args.x);
+  args.matrix = read_matrix(call, matrix);
+  if (is_truthy(for_values)) describe_values_gradient(call, matrix, args.grad_values);
+  if (is_truthy(for_x)) call.result(args.grad_x.emplace(), args.x.shape, args.x.dtype);
+  return call.run(args, sparse::multiply_backward_workspace, sparse::multiply_backward);
+}
+
+nb::object diagonal_blocks(Any matrix) {
+  Call call("rabbet.sparse.BsrMatrix.diagonal_blocks");
+  sparse::DiagonalBlocksArgs args{read_matrix(call, matrix), {}};
+  const TensorView values = args.matrix.values.value_or(TensorView());
+  call.result(args.out, blocks_like(values, args.matrix.grid.rows), values.dtype);
+  return call.run(args, sparse::diagonal_blocks_workspace, sparse::diagonal_blocks);
+}
+
+/// From the tuple (rtol, atol, maxiter, whether to precondition).
+sparse::CgOptions read_cg_options(Call& call, Any options, Any fixed) {
+  sparse::CgOptions read{call.real("rtol", options[0]), call.real("atol", options[1])};
+  if (!options[2].is_none()) read.maxiter = call.integer("maxiter", options[2]);
+  read.fixed = call.optional_input("fixed", fixed);
+  if (!is_truthy(options[3])) read.preconditioner = sparse::Preconditioner::kNone;
+  return read;
+}
+
+/// Returns (the call's arrays, (iterations, residual, the value of CgStop, the norm of b)).
+template <auto workspace, auto solve, class Args>
+nb::object run_solve(Call& call, const Args& args) {
+  sparse::CgResult result;
+  using Bound = std::pair<const Args*, sparse::CgResult*>;
+  const nb::object arrays = call.run<Bound>(
+      {&args, &result}, [](const Bound& bound) { return workspace(*bound.first); },
+      [](const Bound& bound, const Context& ctx) { *bound.second = solve(*bound.first, ctx); });
+  return nb::make_tuple(arrays, nb::make_tuple(result.iterations, result.residual,
+                                               static_cast<int>(result.stop), result.b_norm));
+}
+
+nb::object cg(Any matrix, Any b, Any x0, Any fixed, Any options) {
+  Call call("rabbet.sparse.cg");
+  sparse::CgArgs args;
+  call.read_input("b", b, args.b);
+  args.matrix = read_matrix(call, matrix);
+  args.x0 = call.optional_input("x0", x0);
+  args.options = read_cg_options(call, options, fixed);
+  call.result(args.x, args.b.shape, args.b.dtype);
+  return run_solve<sparse::cg_workspace, sparse::cg>(call, args);
+}
+
+/// The arrays are ([grad_values, ]grad_b[, grad_x0]).
+nb::object cg_backward(Any grad_x, Any matrix, Any x, Any fixed, Any options, Any for_values,
+                       Any for_x0) {
+  Call call("rabbet.sparse.cg_backward");
+  sparse::CgBackwardArgs args;
+  call.read_input("grad_x", grad_x, args.grad_x);
+  call.read_input("x", x, args.x);
+  args.matrix = read_matrix(call, matrix);
+  args.options = read_cg_options(call, options, fixed);
+  if (is_truthy(for_values)) describe_values_gradient(call, matrix, args.grad_values);
+  call.result(args.grad_b, args.x.shape, args.x.dtype);
+  if (is_truthy(for_x0)) call.result(args.grad_x0.emplace(), args.x.shape, args.x.dtype);
+  return run_solve<sparse::cg_backward_workspace, sparse::cg_backward>(call, args);
+}
+
 nb::object to_dense(Any matrix) {
   Call call("rabbet.sparse.BsrMatrix.to_dense");
   sparse::ToDenseArgs args{read_matrix(call, matrix), {}};
@@ -135,6 +262,13 @@ void bind_sparse(nb::module_& module) {
   define(module, "sparse_transpose", transpose);
   define(module, "sparse_multiply", multiply);
   define(module, "sparse_to_dense", to_dense);
+  define(module, "sparse_diagonal_blocks", diagonal_blocks);
+  define(module, "sparse_plan_elements", plan_elements);
+  define(module, "sparse_cg", cg);
+  define(module, "sparse_assemble_backward", assemble_backward);
+  define(module, "sparse_transpose_backward", transpose_backward);
+  define(module, "sparse_multiply_backward", multiply_backward);
+  define(module, "sparse_cg_backward", cg_backward);
 }
 
 }  // namespace rabbet::python

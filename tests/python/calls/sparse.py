@@ -5,7 +5,8 @@ from rabbet import sparse
 def sparse_round_trip(rows, cols, values, x):
     matrix = sparse.from_triplets(rows, cols, values, (20, 20))
     planned = sparse.plan(rows, cols, (20, 20), mask=matrix).assemble(values)
-    return matrix @ x, planned.T.to_dense()
+    meshed = sparse.plan_elements(rows.reshape(-1, 1), 20).assemble(values)
+    return matrix @ x, planned.T.to_dense(), meshed.diagonal_blocks()
 
 
 ROUND_TRIP = Call(
