@@ -87,6 +87,16 @@ def holds_data(tensor: Array) -> bool:
     return type(tensor).__torch_dispatch__ is sys.modules["torch"].Tensor.__torch_dispatch__
 
 
+def dtensor_type() -> Any:
+    """DTensor, or None while nothing has imported it, and so there are none."""
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+
+
+def is_dtensor(array: object) -> bool:
+    kind = dtensor_type()
+    return kind is not None and isinstance(array, kind)
+
+
 def describe_tensor(tensor: Array) -> str:
     return f"a tensor of layout {tensor.layout} and dtype {tensor.dtype} on {tensor.device}"
 

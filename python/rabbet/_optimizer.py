@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from rabbet import _C, foreach
+from rabbet import _C, _frameworks, foreach
 
 Precision = Literal["native", "master", "stochastic"]
 Group = dict[str, Any]
@@ -31,6 +31,25 @@ def _hide_state(_optimizer: object, state_dict: dict[str, Any]) -> dict[str, Any
     ids = {index for group in state_dict["param_groups"] for index in group["params"]}
     state = {key: _Saved(own) if key in ids else own for key, own in state_dict["state"].items()}
     return state_dict | {"state": state}
+
+
+def _local(tensor: Tensor) -> Tensor:
+    if not _frameworks.is_dtensor(tensor):
+        return tensor
+    from rabbet import _shards
+
+    return _shards.local(tensor)
+
+
+def _copy_like(param: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy of `values` with the parameter's device, layout and placement."""
+    if _frameworks.is_dtensor(param) or _frameworks.is_dtensor(values):
+        from rabbet import _shards
+
+        values = _shards.placed_like(values, param)
+    copy = torch.empty_like(param, dtype=dtype)
+    _local(copy).copy_(_local(values))
+    return copy
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -128,7 +147,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _complete_state(self, param: Tensor, group: Group) -> State:
         """Called from the step, for a parameter that has a gradient and lacks some state."""
-        if _C.is_capturing(param):
+        if _C.is_capturing(_local(param)):
             raise RuntimeError(
                 f"{self._OP}: a parameter has no state yet, and each replay of this graph would "
                 "reset it; take one plain step before capturing."
@@ -137,7 +156,7 @@ class Optimizer(torch.optim.Optimizer):
         self._start_rule(param, group, own)
         for name in self._copies_of(param):
             if own.get(name) is None:
-                own[name] = torch.empty_like(param, dtype=self._dtype_of(name, param)).copy_(param)
+                own[name] = _copy_like(param, param, self._dtype_of(name, param))
         return own
 
     def _combine_norms(self, norms: list[Tensor]) -> Tensor:
@@ -148,6 +167,13 @@ class Optimizer(torch.optim.Optimizer):
             return torch.zeros((), dtype=torch.float32, device=self._first_device())
         total: Tensor = foreach.total_norm(norms)
         return total
+
+    def _new_shards(self) -> Any:
+        """Called from the step, when it meets its first DTensor."""
+        from rabbet import _shards
+
+        clips, draws = self.max_grad_norm is not None, self.precision == "stochastic"
+        return _shards.Shards(self._OP, norms=clips, positions=draws)
 
     def _first_device(self) -> torch.device:
         devices = (param.device for group in self.param_groups for param in group["params"])
@@ -186,10 +212,10 @@ class Optimizer(torch.optim.Optimizer):
                 f"{self._OP}: ema_decay is None, so there are no averages; expected a number."
             )
         emas = {param: own["ema"] for param, own in self.state.items() if "ema" in own}
-        params, was_inside = list(emas), self._holds_ema_weights
+        params, was_inside = [_local(param) for param in emas], self._holds_ema_weights
         with torch.no_grad():
             before = [param.clone() for param in params]
-            foreach.copy_(params, list(emas.values()))
+            foreach.copy_(params, [_local(ema) for ema in emas.values()])
         self._holds_ema_weights = True
         try:
             yield
@@ -265,7 +291,7 @@ class Optimizer(torch.optim.Optimizer):
                     dtype.is_floating_point,
                 ):
                     raise refuse(name, f"has dtype {value.dtype}", dtype)
-                own[name] = torch.empty_like(param, dtype=dtype).copy_(value)
+                own[name] = _copy_like(param, value, dtype)
             elif name not in (*kept, "ema", "master"):
                 own[name] = value
         for name in self._lacks(own):

@@ -13,7 +13,7 @@ from collections.abc import Iterable as _Iterable
 from collections.abc import Sequence as _Sequence
 from typing import Any as _Any
 
-from rabbet import _C, _norms
+from rabbet import _C, _frameworks, _norms
 from rabbet import _torch_hook as _torch
 from rabbet._frameworks import Array as _Array
 
@@ -154,7 +154,8 @@ def clip_grad_norm_(
 ) -> _Array:
     """Scale the gradients of PyTorch parameters down to a total norm of `max_norm`.
 
-    A replacement for `torch.nn.utils.clip_grad_norm_`, for norms of order 1, 2 and inf.
+    A replacement for `torch.nn.utils.clip_grad_norm_`, for norms of order 1, 2 and inf. With
+    DTensors, every rank calls it; the norm is that of the whole gradients, and a plain tensor.
 
     Args:
         parameters: A tensor or an iterable of them; those without a gradient are left out.
@@ -171,7 +172,7 @@ def clip_grad_norm_(
         _torch.require_torch(op)
     import torch
 
-    grads = []
+    grads, all_plain = [], True
     for index, parameter in enumerate(
         [parameters] if isinstance(parameters, torch.Tensor) else parameters
     ):
@@ -182,11 +183,19 @@ def clip_grad_norm_(
             )
         if (grad := parameter.grad) is not None:
             grads.append(grad)
+            all_plain = all_plain and type(grad) is torch.Tensor
     if not grads:
         return torch.tensor(0.0)
 
     with torch.no_grad():
-        total = total_norm(grads, float(norm_type))
+        if all_plain or not any(map(_frameworks.is_dtensor, grads)):
+            total = total_norm(grads, float(norm_type))
+        else:
+            from rabbet import _shards
+
+            total = _shards.Shards(op, norms=True).total_norm(grads, float(norm_type))
+            # Scaling the terms of a Partial gradient scales their sum.
+            grads = [_shards.local(grad) for grad in grads]
         if error_if_nonfinite and not total.isfinite():
             raise RuntimeError(
                 f"{op}: the total norm of order {norm_type} is non-finite ({total.item()}), so the "

@@ -131,7 +131,7 @@ ListPlan::ListPlan(const char* op, std::span<const ListRole> roles, DTypeSet dty
 bool ListPlan::add_if_regular(int64_t index, const RefRow& row) {
   const TensorRef& first = *row.refs[0];
   bool regular = dtypes_.contains(first.dtype) && first.data != nullptr;
-  Entry entry{index, 1, {first.data}, nullptr};
+  Entry entry{index, 1, {first.data}, nullptr, row.first_position};
   for (int axis = first.ndim - 1; axis >= 0; --axis) {
     regular &=
         first.shape[axis] == 1 || (first.shape[axis] > 1 && first.strides[axis] == entry.numel);
@@ -228,8 +228,8 @@ ListPlan::Part& ListPlan::append(const Entry& entry, Device device, DType dtype,
 
 void ListPlan::add(int64_t index, const Row& row) {
   TensorRef refs[kMaxLists + 1];
-  RefRow borrowed;
-  Entry entry{index, row.views[0]->numel(), {}, nullptr};
+  RefRow borrowed{.first_position = row.first_position};
+  Entry entry{index, row.views[0]->numel(), {}, nullptr, row.first_position};
   for (int list = 0; list < list_count_; ++list) {
     if (row.views[list] == nullptr) continue;
     borrowed.refs[list] = &(refs[list] = ref_to(*row.views[list]));

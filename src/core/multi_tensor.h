@@ -29,6 +29,7 @@ struct ListRole {
 struct Row {
   const TensorView* views[kMaxLists] = {};
   const TensorView* counter = nullptr;  ///< One float32 element.
+  uint32_t first_position = 0;          ///< As in Entry.
 };
 
 /// A view that borrows its sizes and strides, and so is cheap to make.
@@ -45,6 +46,7 @@ struct TensorRef {
 struct RefRow {
   const TensorRef* refs[kMaxLists] = {};
   const TensorRef* counter = nullptr;
+  uint32_t first_position = 0;
 };
 
 /// Entries whose first and last lists each have one dtype.

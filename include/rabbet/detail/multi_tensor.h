@@ -43,6 +43,7 @@ struct Entry {
   int64_t numel;
   void* data[kMaxLists];
   float* counter;
+  uint32_t first_position = 0;  ///< Not 0 for a later shard of a larger tensor.
 };
 
 /// Entries that may be processed in any order, or at once.
@@ -100,8 +101,8 @@ RABBET_HOST_DEVICE bool begin_tensor(Functor& functor, int64_t tensor, const Rec
   }
 }
 
-/// An element's place in the memory order of the first list's tensor, modulo 2^32. A functor with
-/// kTakesPosition gets it before the values.
+/// An element's place in the memory order of the first list's tensor, counted from its entry's
+/// first_position, modulo 2^32. A functor with kTakesPosition gets it before the values.
 struct Position {
   uint32_t value;
 };

@@ -35,7 +35,7 @@ struct CpuRunner {
       Functor mine = functor;
       if (!begin_tensor(mine, entry.index, record_of(extra, entry))) return;
       [&]<size_t... kList>(std::index_sequence<kList...>) {
-        visit_chunk(mine, first, count, Cursor<Lists>{entry.data[kList]}...);
+        visit_chunk(mine, entry.first_position, first, count, Cursor<Lists>{entry.data[kList]}...);
       }(std::index_sequence_for<Lists...>());
     });
   }
@@ -98,13 +98,13 @@ struct CpuRunner {
 
   /// The functor is a copy whose address never escapes, so its fields stay in registers.
   template <class Functor, class... Lists>
-  static void visit_chunk(const Functor& given, int64_t first, int64_t count,
-                          Cursor<Lists>&&... cursors) {
+  static void visit_chunk(const Functor& given, uint32_t first_position, int64_t first,
+                          int64_t count, Cursor<Lists>&&... cursors) {
     Functor functor = given;
     Accumulator<Functor> accumulator;
     for (int64_t base = first; base < first + count; base += kRunElements) {
       const auto width = static_cast<int>(smaller(first + count - base, kRunElements));
-      visit_run<Lists...>(functor, accumulator, static_cast<uint32_t>(base), width,
+      visit_run<Lists...>(functor, accumulator, first_position + static_cast<uint32_t>(base), width,
                           cursors.run_at(base)...);
     }
   }

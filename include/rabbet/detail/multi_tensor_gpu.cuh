@@ -23,6 +23,7 @@ struct Table {
     void* data[kLists];
     int64_t numel;
     int32_t index;
+    uint32_t first_position;
     Extra extra;
   };
   static constexpr int kCapacity = larger<int>(kBytes / (sizeof(Record) + sizeof(int32_t)), 1);
@@ -127,7 +128,8 @@ struct ChunkVisitor {
   /// Chunks after the first start a few elements late, where the written lists are aligned.
   template <class Functor, size_t... kList>
   __device__ __forceinline__ static void visit(Functor& functor, Accumulator<Functor>& accumulator,
-                                               void* const* data, int64_t numel, int64_t first,
+                                               void* const* data, int64_t numel,
+                                               uint32_t first_position, int64_t first,
                                                int chunk_elements, std::index_sequence<kList...>) {
     int head = -1;
     ((head = head < 0 && Lists::kWrites ? before_alignment<Lists>(data[kList]) : head), ...);
@@ -139,13 +141,13 @@ struct ChunkVisitor {
     const int64_t start = first + head;
     const int count = larger<int64_t>(smaller<int64_t>(numel - start, chunk_elements), 0);
     const int packs = in_packs ? count / kWidth : 0;
-    visit_packs(functor, accumulator, start, packs,
+    visit_packs(functor, accumulator, first_position + start, packs,
                 share<Lists, kWidth, kUnroll>(data[kList], start)...);
 #pragma unroll 1
     for (int is_head = 0; is_head <= (first == 0 && head > 0); ++is_head) {
       const int64_t from = is_head ? 0 : start + packs * kWidth;
       const int singles = is_head ? smaller<int64_t>(numel, head) : count - packs * kWidth;
-      visit_packs(functor, accumulator, from, singles,
+      visit_packs(functor, accumulator, first_position + from, singles,
                   share<Lists, 1, kSingleUnroll>(data[kList], from)...);
     }
   }
@@ -200,8 +202,9 @@ __global__ void __launch_bounds__(kChunkThreads, kBlocksPerSm<Functor>)
   const int64_t first = (blockIdx.x - table.first_chunk(slot)) * int64_t{table.chunk_elements};
   if (!begin_tensor(functor, record.index, record.extra)) return;
   Accumulator<Functor> accumulator;
-  ChunkVisitor<Lists...>::visit(functor, accumulator, record.data, record.numel, first,
-                                table.chunk_elements, std::index_sequence_for<Lists...>());
+  ChunkVisitor<Lists...>::visit(functor, accumulator, record.data, record.numel,
+                                record.first_position, first, table.chunk_elements,
+                                std::index_sequence_for<Lists...>());
   if constexpr (Reducing<Functor>) {
     const auto sum = combine_block<Functor>(accumulator.sum);
     if (threadIdx.x == 0) static_cast<typename Functor::Sum*>(partials)[blockIdx.x] = sum;
@@ -314,6 +317,7 @@ struct GpuRunner {
         record.data[list] = entry.data[list];
       record.numel = entry.numel;
       record.index = static_cast<int32_t>(entry.index);
+      record.first_position = entry.first_position;
       record.extra = record_of(extra, entry);
       // 2^31 chunks would be more elements than any GPU holds, so the totals fit.
       table.chunk_ends[slot] = table.first_chunk(slot) + ceil_div(entry.numel, chunk_elements);

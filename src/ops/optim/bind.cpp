@@ -130,6 +130,20 @@ class Stepper {
     nb::object device_lr;
   };
 
+  /// The gradients on one device that are spread over the ranks in one way.
+  struct NormPart {
+    ListPlan plan;
+    int64_t spread;  ///< As rabbet._shards numbers them; 0 for replicated.
+  };
+
+  /// What this process has of a parameter and its gradient.
+  struct Local {
+    Any param;
+    Any grad;
+    int64_t spread = 0;
+    uint32_t first_position = 0;
+  };
+
   /// What a group's options need from each parameter's state: its lists, then maybe its counter.
   struct Keys {
     std::span<const GroupStep::StateList> lists;
@@ -220,24 +234,38 @@ class Stepper {
     call_.note_tensor(refs[0].device);
     call_.note_written({"params", index}, param);
     if (clips_) {
-      ListPlan& norm = norm_on(refs[1].device);
+      ListPlan& norm = norm_on(refs[1].device, 0);
       (void)norm.add_if_regular(norm.size(), {{&refs[1]}});  // A part of a regular row is one too.
     }
     return true;
   }
 
-  /// For any layout, for state that is yet to be made, and for errors.
+  [[nodiscard]] bool is_dtensor(Any tensor) const {
+    return !dtensor_type_.is_none() && nb::isinstance(tensor, dtensor_type_);
+  }
+
+  Local local_part(int64_t index, Any param, Any grad) {
+    if (!is_dtensor(param) && !is_dtensor(grad)) return {param, grad};
+    if (shards_.is_none()) shards_ = optimizer_.attr("_new_shards")();
+    const nb::object local = shards_.attr("of_parameter")(index, param, grad);
+    call_.note_written({"params", index}, param);
+    return {held(local[0]), held(local[1]), nb::cast<int64_t>(local[2]),
+            static_cast<uint32_t>(nb::cast<int64_t>(local[3]))};
+  }
+
+  /// For any layout, for DTensors, for state that is yet to be made, and for errors.
   void add_any(Any group, ListPlan& plan, const Keys& keys, int64_t index, PyObject** tensors) {
     TensorView views[kMostTensors];
     const TensorView& param = views[0];
-    call_.read_output({"params", index}, tensors[0], views[0]);
-    call_.read_input({"grads", index}, tensors[1], views[1]);
+    const Local local = local_part(index, tensors[0], tensors[1]);
+    call_.read_output({"params", index}, local.param, views[0]);
+    call_.read_input({"grads", index}, local.grad, views[1]);
     // No state is made for a parameter that cannot be stepped.
     const Checker check(call_.op(), {"params", index}, param);
     check.input({"params", index}, param, kAnyFloats);
     check.input({"grads", index}, views[1], param.dtype, param.shape);
 
-    Row row{{&views[0], &views[1]}};
+    Row row{{&views[0], &views[1]}, nullptr, local.first_position};
     nb::object own;
     for (size_t k = 0; k < keys.names.size(); ++k) {
       if (tensors[2 + k] != nullptr || !keys.is_needed(k, param.dtype) || own.is_valid()) continue;
@@ -246,29 +274,34 @@ class Stepper {
     for (size_t k = 0; k < keys.names.size(); ++k) {
       if (!keys.is_needed(k, param.dtype)) continue;
       const bool is_counter = k == keys.lists.size();
-      const Any tensor = own.is_valid() ? held(own[keys.names[k]]) : tensors[2 + k];
+      Any tensor = own.is_valid() ? held(own[keys.names[k]]) : tensors[2 + k];
+      if (!is_counter && !local.param.is(tensors[0])) {
+        tensor = held(shards_.attr("of_state")(keys.names[k], index, Any(tensors[0]), tensor));
+      }
       call_.read_output({is_counter ? "steps" : keys.lists[k].name, index}, tensor, views[2 + k]);
       (is_counter ? row.counter : row.views[keys.lists[k].list]) = &views[2 + k];
     }
     plan.add(index, row);
     if (clips_) {
-      ListPlan& norm = norm_on(param.device);
+      ListPlan& norm = norm_on(param.device, local.spread);
       norm.add(norm.size(), {{&views[1]}});
     }
   }
 
-  ListPlan& norm_on(Device device) {
-    for (ListPlan& plan : norms_) {
-      if (plan.devices()[0] == device) return plan;
+  ListPlan& norm_on(Device device, int64_t spread) {
+    for (NormPart& part : norms_) {
+      if (part.plan.devices()[0] == device && part.spread == spread) return part.plan;
     }
-    return norms_.emplace_back(norm_plan(call_.op(), "grads", total_count_));
+    return norms_.emplace_back(NormPart{norm_plan(call_.op(), "grads", total_count_), spread}).plan;
   }
 
-  /// The first pass over memory. Each device gives the norm of its own gradients, and the optimizer
-  /// combines them before the second.
+  /// The first pass over memory. Each part gives a norm, and Python combines them, across devices
+  /// and ranks, before the second.
   nb::object measure(Any grad_scale) {
     nb::list parts;
-    for (const ListPlan& plan : norms_) {
+    nb::list spreads;
+    for (const auto& [plan, spread] : norms_) {
+      spreads.append(spread);
       const Device device = plan.devices()[0];
       PlannedNorm args{&plan, TensorView(nullptr, norm_dtype(plan), {}, device), 2, true,
                        beside("grad_scale", grad_scale, device)};
@@ -276,7 +309,8 @@ class Stepper {
       parts.append(allocate(Framework::kTorch, args.out));
       call_.launch(device, bytes, [&](const Context& ctx) { planned_norm(args, ctx); });
     }
-    return optimizer_.attr("_combine_norms")(parts);
+    return shards_.is_none() ? optimizer_.attr("_combine_norms")(parts)
+                             : shards_.attr("combine_norms")(parts, spreads);
   }
 
   /// None, or a tensor of one float element, which is copied if it is on another device.
@@ -305,7 +339,9 @@ class Stepper {
   nb::object grad_name_ = interned("grad");
   size_t total_count_ = 0;
   std::deque<Group> groups_;
-  std::vector<ListPlan> norms_;
+  std::vector<NormPart> norms_;
+  nb::object dtensor_type_ = helper("dtensor_type")();
+  nb::object shards_ = nb::none();
   TensorRef refs_[kBlock * kMostTensors];
 };
 
