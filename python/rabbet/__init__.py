@@ -1,7 +1,7 @@
 """Five operator families for NumPy, PyTorch and CuPy, on CPU SIMD and NVIDIA GPUs.
 
-`mhc`, `quant`, `bits`, `sparse` and `foreach` need NumPy alone. `nn` and `optim` need PyTorch, and
-`hf` needs transformers too; these load on first use.
+`mhc`, `quant`, `bits`, `sparse` and `foreach` need NumPy alone. `nn`, `optim` and `distributed`
+need PyTorch, and `hf` needs transformers too; these load on first use.
 """
 
 import importlib
@@ -12,6 +12,7 @@ from rabbet import _C, _torch_hook, bits, foreach, mhc, quant, sparse
 from rabbet._runtime import info, set_num_threads
 
 if TYPE_CHECKING:
+    from rabbet import distributed as distributed
     from rabbet import hf as hf
     from rabbet import nn as nn
     from rabbet import optim as optim
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 __all__ = ["bits", "foreach", "info", "mhc", "quant", "set_num_threads", "sparse"]
 __version__: str = _C.version()
 
-_NEED_TORCH = ("hf", "nn", "optim")
+_NEED_TORCH = ("distributed", "hf", "nn", "optim")
 
 
 def __getattr__(name: str) -> ModuleType:
