@@ -1,5 +1,6 @@
 import os
 import pathlib
+import sys
 
 import hypothesis
 import numpy as np
@@ -7,6 +8,10 @@ import pytest
 
 import backends
 import rabbet
+
+# Process groups stay on loopback, here and in the processes that the tests start.
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
 
 hypothesis.settings.register_profile(
     "quick",

@@ -6,7 +6,7 @@ import re
 import pytest
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
-FAMILIES = ("mhc", "quant", "bits", "sparse", "multi_tensor", "optim")
+FAMILIES = ("mhc", "quant", "bits", "sparse", "multi_tensor", "optim", "distributed")
 PAGES = ["README.md", *(f"docs/{x}.md" for x in FAMILIES)]
 
 
