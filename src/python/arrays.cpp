@@ -271,7 +271,7 @@ void read_producer(const char* op, ArgName name, nb::handle object, TensorView& 
 void ask_for_huge_pages([[maybe_unused]] const TensorView& view) {
 #ifdef MADV_HUGEPAGE
   constexpr int64_t kHugePageBytes = 2 << 20;
-  const int64_t skipped =
+  const auto skipped =
       static_cast<int64_t>(-reinterpret_cast<uintptr_t>(view.data) % kHugePageBytes);
   const int64_t pages = (view.numel() * size_of(view.dtype) - skipped) / kHugePageBytes;
   if (pages > 1)

@@ -89,7 +89,7 @@ void update_token(const MhcShape& shape, const MhcUpdate& update, int64_t token)
   Chunks<T, kMaxStreams + 1> terms;
   T result[kChunk<T>];
   for (int64_t c = 0; c < shape.width; c += kChunk<T>) {
-    const int64_t count = smaller(shape.width - c, kChunk<T>);
+    const auto count = smaller(shape.width - c, kChunk<T>);
     terms.read_streams(shape, update.x, token, c, count);
     terms.read(n, update.f, shape.dtype, token * shape.width + c, count);
     for (int k = 0; k < n; ++k) {
@@ -105,7 +105,7 @@ void collapse_token(const MhcPreProblem& problem, int64_t token) {
   Chunks<T, kMaxStreams> streams;
   T result[kChunk<T>];
   for (int64_t c = 0; c < shape.width; c += kChunk<T>) {
-    const int64_t count = smaller(shape.width - c, kChunk<T>);
+    const auto count = smaller(shape.width - c, kChunk<T>);
     streams.read_streams(shape, problem.x, token, c, count);
     combine(streams.rows, static_cast<const T*>(problem.gates.pre) + token * shape.n, shape.n,
             count, result);
@@ -130,7 +130,7 @@ void pre_block(const MhcPreProblem& problem, const RowAffines<T>& affines, int64
   Chunks<T, kBlockTokens> x;
   Chunks<T, kRowsAtOnce> weight;
   for (int64_t c = 0; c < length; c += kChunk<T>) {
-    const int64_t count = smaller(length - c, kChunk<T>);
+    const auto count = smaller(length - c, kChunk<T>);
     for (int t = 0; t < tokens; ++t) {
       x.read(t, problem.x, shape.dtype, (first + t) * length + c, count);
       add_dots<1, 1>(x.rows + t, x.rows + t, count, squares + t, 0);
@@ -178,7 +178,7 @@ void update_token_backward(const MhcPostBackwardProblem& problem, int64_t token)
   Chunks<T, kMaxStreams + 1> inputs;
   T results[kMaxStreams + 1][kChunk<T>];
   for (int64_t c = 0; c < shape.width; c += kChunk<T>) {
-    const int64_t count = smaller(shape.width - c, kChunk<T>);
+    const auto count = smaller(shape.width - c, kChunk<T>);
     grads.read_streams(shape, problem.grad_out, token, c, count);
     inputs.read_streams(shape, problem.x, token, c, count);
     inputs.read(n, problem.f, shape.dtype, token * shape.width + c, count);
@@ -207,7 +207,7 @@ void grad_pre_of_token(const MhcPreBackwardProblem& problem, int64_t token) {
   std::memset(sums, 0, shape.n * sizeof(T));
   Chunks<T, kMaxStreams + 1> terms;
   for (int64_t c = 0; c < shape.width; c += kChunk<T>) {
-    const int64_t count = smaller(shape.width - c, kChunk<T>);
+    const auto count = smaller(shape.width - c, kChunk<T>);
     terms.read_streams(shape, problem.x, token, c, count);
     terms.read(shape.n, problem.grad_u, shape.dtype, token * shape.width + c, count);
     add_dots_with(terms.rows[shape.n], terms.rows, shape.n, count, sums);

@@ -63,8 +63,7 @@ float dot(const RescoreProblem& problem, int64_t query, int64_t id) {
 /// Rows are scattered, so each would otherwise begin with a wait for memory.
 void prefetch_row(const RescoreProblem& problem, int64_t id) {
   if (!problem.has_row(id) || problem.element_stride_bytes != size_of(problem.vector_dtype)) return;
-  const int64_t bytes =
-      smaller<int64_t>(problem.queries.length * problem.element_stride_bytes, 1024);
+  const auto bytes = smaller<int64_t>(problem.queries.length * problem.element_stride_bytes, 1024);
   for (int64_t byte = 0; byte < bytes; byte += 64) {
     __builtin_prefetch(problem.vectors + id * problem.row_stride_bytes + byte);
   }

@@ -80,7 +80,7 @@ class Task {
   /// Returns whether any row is left.
   bool exclude_rows(int64_t first_row, Distances& start) const {
     uint8_t kept[kPanelRows] = {};
-    const int64_t rows = smaller<int64_t>(codes_.count - first_row, kPanelRows);
+    const auto rows = smaller<int64_t>(codes_.count - first_row, kPanelRows);
     for (int i = 0; i < rows; ++i)
       kept[i] = problem_.mask == nullptr ? 1 : problem_.mask[first_row + i];
     uint32_t all = kExcluded;
