@@ -120,6 +120,7 @@ def results(machine: Machine) -> Iterator[Result]:
         for k in (100, 2048):
             yield run(machine, some, codes, k)
         yield run(machine, some[:, :48].contiguous(), random_codes(machine, rows, 48))
+    yield run(machine, queries[:1, :97].contiguous(), random_codes(machine, rows, 97))
     yield from ordered(machine, queries, codes)
     for other_rows in (rows // 10, rows * 10):
         codes = random_codes(machine, other_rows)
