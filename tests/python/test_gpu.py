@@ -90,6 +90,14 @@ def test_a_graph_follows_the_count_on_the_device(gpu):
         assert transposed.values.ravel().tolist() == [1, 2, 3][:real]
 
 
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_solve_cannot_be_captured(gpu):
+    index, b = gpu.put([0, 1]), gpu.put([1.0, 2.0])
+    matrix = rabbet.sparse.from_triplets(index, index, b, (2, 2))
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ValueError, match="captured"):
+        rabbet.sparse.cg(matrix, b)
+
+
 def test_a_matrix_used_in_a_graph_keeps_its_buffers(gpu):
     index, values = gpu.put([0, 0, 1, 1]), gpu.put([1.0, 2.0, 3.0, 4.0])
     plan = rabbet.sparse.plan(index, index, (2, 2))

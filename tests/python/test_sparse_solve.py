@@ -6,7 +6,6 @@ import pytest
 import scipy.io
 import scipy.linalg
 import scipy.sparse
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -218,13 +217,6 @@ def test_a_signal_stops_a_long_solve(torch_device):
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
     assert time.monotonic() - start < 5  # The whole solve takes minutes on a CPU.
-
-
-@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_a_solve_cannot_be_captured(gpu):
-    matrix, b = matrix_of(gpu, np.eye(2)), gpu.put([1.0, 2.0])
-    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ValueError, match="captured"):
-        sparse.cg(matrix, b)
 
 
 EYE = sparse.from_scipy(scipy.sparse.eye_array(2))
