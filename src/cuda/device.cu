@@ -27,6 +27,15 @@ bool is_capturing(void* stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
+void order_streams(void* earlier, void* later) {
+  cudaEvent_t event;
+  check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+  cudaError_t status = cudaEventRecord(event, static_cast<cudaStream_t>(earlier));
+  if (status == cudaSuccess) status = cudaStreamWaitEvent(static_cast<cudaStream_t>(later), event);
+  cudaEventDestroy(event);  // CUDA keeps it until it has happened.
+  check_cuda(status, "order two streams");
+}
+
 // The guard saves the context and not the device index. A new thread has index 0 but no context:
 // driver calls would fail there, and setting index 0 again afterwards would create a context on a
 // GPU that the caller never used.

@@ -22,6 +22,9 @@ const std::vector<Properties>& all_properties();
 /// Whether work queued on the stream goes into a graph instead of running.
 bool is_capturing(void* stream);
 
+/// Work queued on `later` from now on waits for what `earlier` has been given so far.
+void order_streams(void* earlier, void* later);
+
 /// Makes a GPU current for this thread until the end of the scope. Does nothing for the CPU.
 class DeviceGuard {
  public:

@@ -10,6 +10,8 @@ const std::vector<Properties>& all_properties() {
 
 bool is_capturing(void* /*stream*/) { return false; }
 
+void order_streams(void* /*earlier*/, void* /*later*/) {}
+
 DeviceGuard::DeviceGuard(Device /*device*/) {}
 DeviceGuard::~DeviceGuard() = default;
 

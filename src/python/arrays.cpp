@@ -279,6 +279,18 @@ void ask_for_huge_pages([[maybe_unused]] const TensorView& view) {
 #endif
 }
 
+nb::object empty_tensor(const TensorView& view) {
+  try {
+    return known.torch_empty[static_cast<int>(view.device.kind)](
+        as_tuple(view.shape), as_tuple(view.strides),
+        known.torch_dtypes[static_cast<int>(view.dtype)]);
+  } catch (const nb::python_error& error) {
+    nb::module_::import_("rabbet._out_of_memory")
+        .attr("raise_if_that")(error.value(), view.device.is_cuda());
+    throw;
+  }
+}
+
 }  // namespace
 
 bool is_tensor(nb::handle object) {
@@ -342,10 +354,8 @@ nb::object allocate(Framework framework, TensorView& view) {
   } else {
     // Both frameworks allocate on the current GPU.
     const detail::gpu::DeviceGuard guard(view.device);
-    array = framework == Framework::kCuPy
-                ? known.cupy_empty(as_tuple(view.shape), code)
-                : known.torch_empty[static_cast<int>(view.device.kind)](
-                      as_tuple(view.shape), as_tuple(view.strides), known.torch_dtypes[code]);
+    array = framework == Framework::kCuPy ? known.cupy_empty(as_tuple(view.shape), code)
+                                          : empty_tensor(view);
   }
   if (framework == Framework::kCuPy) {
     view.data = PyLong_AsVoidPtr(array.attr("data").attr("ptr").ptr());

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "cuda/device.h"
+
 namespace rabbet::python {
 namespace {
 
@@ -21,7 +23,9 @@ void Call::note(Framework framework, Device device) {
     device_ = device;
   }
   spans_devices_ |= device != device_;
-  if (!gpu_framework_ && device.is_cuda()) gpu_framework_ = framework;
+  if (!device.is_cuda()) return;
+  if (!gpu_framework_) gpu_framework_ = framework;
+  mixes_gpu_frameworks_ |= framework != *gpu_framework_;
 }
 
 void Call::note(const Array& array, Device device) {
@@ -185,8 +189,26 @@ void Call::launch(Device device, size_t workspace_bytes,
     ctx.workspace = bytes.data;
   }
   if (device.is_cuda()) ctx.stream = current_stream(framework, device);
+  const std::optional<void*> other = other_stream(framework, ctx);
   const nb::gil_scoped_release unlocked;
+  if (!other) return body(ctx);
+  const detail::gpu::DeviceGuard guard(device);
+  detail::gpu::order_streams(*other, ctx.stream);
   body(ctx);
+  detail::gpu::order_streams(ctx.stream, *other);
+}
+
+std::optional<void*> Call::other_stream(Framework framework, const Context& ctx) const {
+  if (!mixes_gpu_frameworks_ || !ctx.device.is_cuda()) return {};
+  void* other = current_stream(
+      framework == Framework::kTorch ? Framework::kCuPy : Framework::kTorch, ctx.device);
+  if (other == ctx.stream) return {};
+  // A graph cannot wait for a stream outside it. The default stream is never being captured.
+  const detail::gpu::DeviceGuard guard(ctx.device);
+  for (void* stream : {ctx.stream, other}) {
+    if (stream != nullptr && detail::gpu::is_capturing(stream)) return {};
+  }
+  return other;
 }
 
 nb::object Call::finish() {

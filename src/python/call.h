@@ -105,10 +105,14 @@ class Call {
   void note(Framework framework, Device device);
   void note(const Array& array, Device device);
   void allocate_results();
+  /// With arrays of both PyTorch and CuPy, the current stream of the one that does not run the
+  /// call. Its arrays are written and freed in that stream's order.
+  [[nodiscard]] std::optional<void*> other_stream(Framework framework, const Context& ctx) const;
 
   const char* op_;
   bool has_array_ = false;
   bool spans_devices_ = false;
+  bool mixes_gpu_frameworks_ = false;
   Framework framework_ = Framework::kNumPy;
   Device device_;
   std::optional<Framework> gpu_framework_;
