@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from rabbet import _C
+from rabbet import _C, _torch_ops
 from rabbet._torch_library import ops
 from rabbet._torch_library.mhc import OPERATORS
 
@@ -23,9 +22,7 @@ def _check_tensors(name: str, arrays: tuple[Any, ...]) -> None:
                 f"{op}: {OPERATORS[name].inputs[index]} is of type {type(array).__name__}; "
                 "expected a tensor, since PyTorch records this call."
             )
-        # An operator would drop the tangent, which reads as a derivative of 0.
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None:
-            raise NotImplementedError(f"{op}: there is no forward-mode derivative.")
+    _torch_ops.refuse_tangents(op, arrays)
 
 
 def call(name: str, arrays: tuple[Any, ...], *options: Any) -> Any:

@@ -95,7 +95,17 @@ def overload_for(other: Any) -> str:
     return "List" if other and isinstance(other[0], Tensor) else "ScalarList"
 
 
+def refuse_tangents(op: str, arrays: tuple[Any, ...]) -> None:
+    """An operator would drop a tangent, which reads as a derivative of 0."""
+    if forward_ad._current_level >= 0 and any(
+        isinstance(array, Tensor) and forward_ad.unpack_dual(array).tangent is not None
+        for array in arrays
+    ):
+        raise NotImplementedError(f"{op}: there is no forward-mode derivative.")
+
+
 def needs_gradient(*arrays: Any) -> bool:
+    refuse_tangents("rabbet.sparse", arrays)
     return torch.is_grad_enabled() and any(
         isinstance(array, Tensor) and array.requires_grad for array in arrays
     )

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from backends import FLOATS, unit_roundoff
 from rabbet import sparse
@@ -170,6 +171,20 @@ def test_a_gradient_is_never_silently_wrong():
     plan.assemble(torch.zeros(1), out=matrix)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_a_forward_mode_derivative_is_refused():
+    index, ones = torch.tensor([0]), torch.ones(1)
+    plan = sparse.plan(index, index, (1, 1))
+    matrix = plan.assemble(ones)
+    for use in (
+        lambda dual: sparse.from_triplets(index, index, dual, (1, 1)),
+        plan.assemble,
+        matrix.__matmul__,
+        lambda dual: sparse.cg(matrix, dual),
+    ):
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+            use(forward_ad.make_dual(ones, ones))
 
 
 @pytest.mark.filterwarnings("ignore:.*Dynamo")
