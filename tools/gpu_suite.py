@@ -15,24 +15,34 @@ import rabbet
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 RECORD = ROOT / "tests" / "gpu_record.json"
-FAMILIES = ("bits", "foreach", "mhc", "optim", "quant", "search", "sparse")
+TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
+# Those that call kernels directly. Whole models and long solves take minutes under the sanitizer.
+KERNEL_TESTS = (
+    "arrays",
+    "bits",
+    "foreach",
+    "mhc",
+    "mhc_layer",
+    "optim",
+    "quant_float8",
+    "quant_product",
+    "quantize",
+    "search",
+    "search_rescore",
+    "sparse",
+)
 
 
 def source_hash() -> str:
-    """Of everything that nvcc compiles, and of the planner that picks its tiles."""
-    files = [ROOT / "src/product/plan.cpp"]
-    for pattern in ("include/**/*", "src/**/*.cu", "src/**/*.cuh", "src/**/*.h"):
-        files += ROOT.glob(pattern)
+    """Of everything that nvcc compiles, and of the planners that pick its tiles."""
+    patterns = ("include/**/*", "src/**/*.cu", "src/**/*.cuh", "src/**/*.h", "src/**/plan.cpp")
+    files = [file for pattern in patterns for file in ROOT.glob(pattern)]
     digest = hashlib.sha256()
     for file in sorted(files):
         name = file.relative_to(ROOT).as_posix()
         if file.is_file() and not name.startswith("src/python/") and "cpu" not in name:
             digest.update(name.encode() + file.read_bytes())
     return digest.hexdigest()
-
-
-def test_files(family: str) -> list[str]:
-    return sorted(map(str, ROOT.glob(f"tests/python/test_{family}*.py")))
 
 
 def status() -> str:
@@ -52,20 +62,23 @@ def run(cpp_tests: str) -> None:
     environment = os.environ | {"RABBET_TEST_GPU": "1", "OMP_NUM_THREADS": "2"}
     workers = str(min(os.cpu_count() or 1, 12))
     pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
-    # The sanitizer hangs on pytest-xdist's workers, so each family gets a process of its own.
     sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--target-processes=application-only"]
     sanitizer += ["--kernel-name", "kns=rabbet", "--tool"]
     cpp = [cpp_tests, "--gtest_brief=1"]
-    small = [*pytest, "-m", "gpu and not large", "-k", "torch"]
+    on_gpus = "--gtest_filter=*/portable*:*/hopper*"
+    # The sanitizer hangs on pytest-xdist, so each file gets a process of its own instead.
+    small = [*sanitizer, "memcheck", *pytest, "-m", "gpu and not large", "-k", "torch"]
     # Without PyTorch's pool each tensor is its own allocation, whose edges memcheck can see.
     exposed = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "RABBET_TEST_EXAMPLES": "6"}
     steps: dict[str, tuple[list[list[str]], dict[str, str]]] = {
         "C++ tests": ([cpp], {}),
         "Python tests": ([[*pytest, "-n", workers, "-m", "gpu and not hub", "tests/python"]], {}),
-        "memcheck, C++ tests": ([[*sanitizer, "memcheck", *cpp]], {}),
-        "racecheck, C++ tests": ([[*sanitizer, "racecheck", *cpp]], {}),
-        "memcheck, Python tests": (
-            [[*sanitizer, "memcheck", *small, *test_files(family)] for family in FAMILIES],
+        f"{', '.join(TOOLS)}: C++ tests": (
+            [[*sanitizer, tool, *cpp, on_gpus] for tool in TOOLS],
+            {},
+        ),
+        "memcheck: Python tests": (
+            [[*small, f"tests/python/test_{name}.py"] for name in KERNEL_TESTS],
             exposed,
         ),
     }

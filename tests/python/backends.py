@@ -1,5 +1,6 @@
 """One framework on one device and path, so that a test body runs on all that are present."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -55,6 +56,17 @@ class Backend:
     @property
     def on_gpu(self):
         return self.device == "cuda"
+
+    def select_path(self):
+        rabbet._C.limit_paths(*(("", self.path) if self.on_gpu else (self.path, "")))
+
+    @contextlib.contextmanager
+    def on_the_baseline(self):
+        rabbet._C.limit_paths("baseline", "")
+        try:
+            yield
+        finally:
+            self.select_path()
 
     def holds(self, dtype):
         return dtype != "bfloat16" or self.framework == "torch"

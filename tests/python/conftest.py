@@ -25,7 +25,7 @@ hypothesis.settings.load_profile("quick")
 
 
 def _use(backend):
-    rabbet._C.limit_paths(*(("", backend.path) if backend.on_gpu else (backend.path, "")))
+    backend.select_path()
     yield backend
     rabbet._C.limit_paths(
         os.environ.get("RABBET_CPU_ISA", ""), os.environ.get("RABBET_CUDA_PATH", "")

@@ -10,7 +10,7 @@ import calls
 import rabbet
 from backends import assert_same_bits, gpu_path
 
-every_call = pytest.mark.parametrize("call", calls.EVERY, ids=lambda call: call.name)
+every_call = pytest.mark.parametrize("call", calls.NEVER_WAITING, ids=lambda call: call.name)
 
 
 def assert_all_same(backend, actual, expected):
@@ -67,6 +67,25 @@ def test_work_goes_to_the_current_stream_and_does_not_wait(gpu, call):
         actual = call(*late)
         assert not slept.query()
         assert_all_same(gpu, actual, expected)
+
+
+@pytest.mark.parametrize("torch_first", [True, False])
+def test_arrays_of_two_frameworks_on_two_streams_stay_in_order(gpu, torch_first):
+    cupy = pytest.importorskip("cupy")
+    streams = [torch.cuda.Stream(), torch.cuda.Stream()]
+    with torch.cuda.stream(streams[0]), cupy.cuda.ExternalStream(streams[1].cuda_stream):
+        arrays = [torch.zeros(9, device="cuda"), cupy.zeros(9, "float32")]
+        order = 1 if torch_first else -1
+        (target, source), (runs, other) = arrays[::order], streams[::order]
+        # The source is written late, and then the call is late and the source soon written again.
+        for value, late in [(1, runs), (2, other), (3, runs)]:
+            with torch.cuda.stream(late):
+                torch.cuda._sleep(50_000_000)
+            source[:] = value
+            rabbet.foreach.add_([target], [source])
+            source[:] = 100
+            torch.cuda.synchronize()
+        assert target.tolist() == [6] * 9
 
 
 def test_a_new_thread_needs_no_set_up(gpu):

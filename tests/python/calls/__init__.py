@@ -7,4 +7,6 @@ PLAIN = [*mhc.CALLS, *quant.CALLS, *bits.CALLS, *search.CALLS, *foreach.CALLS]
 
 SPARSE = sparse.ROUND_TRIP
 
-EVERY = [*PLAIN, *sparse.CALLS]
+NEVER_WAITING = [*PLAIN, *sparse.CALLS]
+
+EVERY = [*NEVER_WAITING, sparse.SOLVE]
