@@ -1,0 +1,139 @@
+"""What earlier releases stored still opens, whole, and goes on to the same numbers.
+
+The files in stored/ are never written again. When a format changes, add an entry under a new name,
+and run this file with that name as its argument.
+"""
+
+import dataclasses
+import pathlib
+import sys
+from collections.abc import Callable
+
+import numpy as np
+import pytest
+import torch
+
+import rabbet
+import tiny_models
+
+FOLDER = pathlib.Path(__file__).with_name("stored")
+
+
+def values(*shape, dtype=torch.float32):
+    return torch.arange(np.prod(shape)).mul(0.7).sin().view(shape).to(dtype)
+
+
+@dataclasses.dataclass
+class Optimizer:
+    name: str
+    options: dict
+    dtype: torch.dtype = torch.float32
+
+    def start(self, first):
+        params = [x.clone().requires_grad_() for x in first]
+        for param in params:
+            param.grad = values(*param.shape, dtype=self.dtype).flip(0)
+        return params, getattr(rabbet.optim, self.name)(params, lr=0.1, **self.options)
+
+    def store(self, _path):
+        params, optimizer = self.start([values(*s, dtype=self.dtype) for s in [(3, 5), (7,)]])
+        optimizer.step()
+        optimizer.step()
+        return [param.detach() for param in params], optimizer.state_dict()
+
+    def resume(self, stored, _path):
+        params, optimizer = self.start(stored[0])
+        optimizer.load_state_dict(stored[1])
+        torch.testing.assert_close(optimizer.state_dict()["state"], stored[1]["state"])
+        optimizer.step()
+        return [param.detach() for param in params]
+
+
+@dataclasses.dataclass
+class Module:
+    make: Callable
+    x: torch.Tensor
+
+    def store(self, _path):
+        module = self.make().eval()
+        return module.state_dict(), module
+
+    @torch.no_grad()
+    def resume(self, stored, _path):
+        state, unpickled = stored
+        module = self.make().eval()
+        for tensor in module.state_dict().values():
+            tensor.zero_()
+        module.load_state_dict(state)
+        return module(self.x), unpickled(self.x)
+
+
+class Sparse:
+    def store(self, _path):
+        rows, cols = np.array([2, 0, 2, 1]), np.array([1, 0, 1, 2])
+        plan = rabbet.sparse.plan(rows, cols, (3, 3))
+        tensors = map(torch.from_numpy, (rows, cols))
+        matrix = rabbet.sparse.from_triplets(*tensors, values(4, 2, 3), (3, 3))
+        return plan, plan.assemble(np.arange(4.0)), matrix
+
+    def resume(self, stored, _path):
+        plan, *matrices = stored
+        return [torch.as_tensor(m.T.to_dense()) for m in [plan.assemble(np.ones(4)), *matrices]]
+
+
+class Folder:
+    def store(self, path):
+        model = tiny_models.make("llama")
+        rabbet.hf.quantize_model(model)
+        rabbet.hf.save_w8a8(model, path)
+
+    def resume(self, _stored, path):
+        state = rabbet.hf.load_w8a8(path).state_dict()
+        return {name: (x * values(*x.shape).double()).sum() for name, x in state.items()}
+
+
+def frozen_network():
+    layers = rabbet.nn.BinaryLinear(12, 9), torch.nn.BatchNorm1d(9), rabbet.nn.BinaryLinear(9, 3)
+    return rabbet.nn.freeze_binary(torch.nn.Sequential(*layers))
+
+
+ENTRIES = {
+    "adamw": Optimizer("AdamW", {"amsgrad": True}),
+    "adamw_master": Optimizer("AdamW", {"precision": "master", "ema_decay": 0.9}, torch.bfloat16),
+    "adam_stochastic": Optimizer("Adam", {"precision": "stochastic"}, torch.bfloat16),
+    "sgd": Optimizer("SGD", {"momentum": 0.9, "max_grad_norm": 1.0}),
+    "int8_linear": Module(
+        lambda: rabbet.nn.Int8Linear.from_float(torch.nn.Linear(12, 5)), values(4, 12)
+    ),
+    "hyper_connection": Module(lambda: rabbet.nn.HyperConnection(4), values(3, 4, 4)),
+    "hyper_head": Module(lambda: rabbet.nn.HyperHead(4), values(3, 4, 4)),
+    "binary_linear": Module(lambda: rabbet.nn.BinaryLinear(12, 5, bias=True), values(4, 12)),
+    "frozen_binary": Module(frozen_network, values(4, 12)),
+    "sparse": Sparse(),
+    "w8a8": Folder(),
+}
+
+
+def load(name):
+    return torch.load(FOLDER / f"{name}.pt", weights_only=False)
+
+
+@pytest.mark.parametrize("name", ENTRIES)
+def test_it_opens(name):
+    stored, expected = load(name)
+    torch.testing.assert_close(ENTRIES[name].resume(stored, FOLDER / name), expected)
+
+
+def store(name):
+    file = FOLDER / f"{name}.pt"
+    assert not file.exists(), f"{file} stands for what users have stored"
+    torch.manual_seed(0)
+    torch.save([ENTRIES[name].store(FOLDER / name)], file)
+    # From the file, since resuming may change what it is given.
+    expected = ENTRIES[name].resume(load(name)[0], FOLDER / name)
+    torch.save([load(name)[0], expected], file)
+
+
+if __name__ == "__main__":
+    for argument in sys.argv[1:]:
+        store(argument)
