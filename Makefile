@@ -60,6 +60,7 @@ bench: .venv/ready
 	$(BUILDING)
 	@$(call install,bench,OFF)
 	$(BIN)/python benchmarks/run.py $(ARGS)
+	$(BIN)/python benchmarks/report.py
 
 clean:
 	rm -rf .venv build

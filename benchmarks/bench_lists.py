@@ -1,5 +1,6 @@
 """Timed by the wall, since with many tensors the host is much of the cost."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -128,3 +129,7 @@ def results(machine: Machine) -> Iterator[Result]:
         yield from model.lists(name)
     if machine.on_gpu:
         yield from large_models(machine)
+        for count in (2, 8, 32, 128, 512, 2048, 8192):
+            model = Model(machine, [(2**25 // count,)] * count)
+            result = model.step(f"2^25 elements in {count:,} tensors", passes=8, max_grad_norm=1.0)
+            yield dataclasses.replace(result, point=("optim_sizes", count))

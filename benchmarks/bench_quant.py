@@ -1,4 +1,5 @@
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -38,6 +39,7 @@ OTHER_SHAPES = [
 ]
 UNALIGNED_SHAPES = [(m, n, 3420) for m in (1, 128, 512, 4096) for n in (1280, 13656)]
 UNALIGNED_SHAPES += [(m, 1280, 3421) for m in (1, 512, 4096)]
+PLOTTED_ROWS = [1, 4, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096]
 CPU_SHAPES = [(1, 4096, 4096), (512, 4096, 4096)]
 
 
@@ -142,7 +144,14 @@ def results(machine: Machine) -> Iterator[Result]:
     if not machine.on_gpu:
         yield from (measure_int8(machine, *shape) for shape in CPU_SHAPES)
         return
-    yield from (measure_int8(machine, *shape) for shape in LLAMA_SHAPES + OTHER_SHAPES)
-    yield from (measure_unaligned(machine, *shape) for shape in UNALIGNED_SHAPES)
+    tables = {
+        "int8, layers of an 8B Llama": (measure_int8, LLAMA_SHAPES),
+        "int8, layers of Qwen2.5 and Gemma 2": (measure_int8, OTHER_SHAPES),
+        "int8, rows that are not a multiple of 16 bytes": (measure_unaligned, UNALIGNED_SHAPES),
+    }
     if torch.cuda.get_device_capability() >= (8, 9):
-        yield from (measure_float8(machine, *shape) for shape in LLAMA_SHAPES)
+        tables["float8, layers of an 8B Llama"] = measure_float8, LLAMA_SHAPES
+    for table, (measure, shapes) in tables.items():
+        yield from (replace(measure(machine, *shape), table=table) for shape in shapes)
+    for m in PLOTTED_ROWS:
+        yield replace(measure_int8(machine, m, 6144, 4096), point=("int8_rows", m))

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import importlib
 import importlib.util
@@ -62,7 +63,10 @@ def gpu_sweep(machine: Machine, queries: Tensor, codes: Tensor) -> Iterator[Resu
             peers["float16 `mm` + `topk`"] = machine.time(
                 functools.partial(float_search, signs, vectors)
             )
-        yield measure(machine, queries[:count], codes, peers=peers)
+        result = measure(machine, queries[:count], codes, peers=peers)
+        yield dataclasses.replace(result, point=("search_queries", count))
+        if count in (1, 64, 1024):
+            yield result
 
 
 def with_faiss(machine: Machine, queries: Tensor, codes: Tensor, k: int = 10) -> Result:

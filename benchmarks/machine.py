@@ -20,15 +20,18 @@ class Machine:
     def on_gpu(self) -> bool:
         return self.device == "cuda"
 
+    @property
+    def name(self) -> str:
+        found = rabbet.info()["devices"][self.on_gpu]
+        return f"{found['name']}, {found['path']} path"
+
     def describe(self) -> str:
-        info = rabbet.info()
-        found = info["devices"][self.on_gpu]
         detail = (
-            f"copy {self._bytes_per_us / 1e6:.2f} TB/s"
+            f"A copy moves {self._bytes_per_us / 1e6:.2f} TB/s"
             if self.on_gpu
-            else f"{info['threads']} threads"
+            else f"{rabbet.info()['threads']} threads on both sides"
         )
-        return f"{found['name']} ({found['path']}, {detail}), PyTorch {torch.__version__}"
+        return f"{detail}. PyTorch {torch.__version__}."
 
     def time(self, work: Work) -> Timing:
         return in_graph(work) if self.on_gpu else wall(work)
@@ -44,4 +47,5 @@ class Machine:
             return None
         gpu = torch.cuda.get_device_properties(0)
         rate = _HOPPER_INT8_OPERATIONS * int(gpu.multi_processor_count) / 1e6
-        return max(moved_bytes / self._bytes_per_us, int8_operations / rate * (gpu.major == 9))
+        multiplying = int8_operations / rate * (gpu.major == 9)
+        return round(max(moved_bytes / self._bytes_per_us, multiplying), 2)

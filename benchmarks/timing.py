@@ -1,4 +1,4 @@
-"""Timers, and the table that every benchmark reports to."""
+"""Timers, and the record that every benchmark reports in."""
 
 import dataclasses
 import statistics
@@ -23,7 +23,7 @@ class Timing:
     @staticmethod
     def of(samples: Sequence[float]) -> "Timing":
         low, median, high = statistics.quantiles(samples, n=4)
-        return Timing(median, (high - low) / median)
+        return Timing(round(median, 2), round((high - low) / median, 3))
 
 
 def in_graph(work: Work | Sequence[Work]) -> Timing:
@@ -78,23 +78,7 @@ class Result:
     peers: dict[str, Timing] = dataclasses.field(default_factory=dict)
     floor: float | None = None
     """Microseconds that the hardware needs for the bytes or the operations."""
-
-    HEADER = (
-        "| work | rabbet, us | spread | floor, us | peers, us | speed over the best peer |\n"
-        "|---|--:|--:|--:|---|--:|"
-    )
-
-    def row(self) -> str:
-        def number(value: float) -> str:
-            return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
-
-        peers = {name: timing.microseconds for name, timing in self.peers.items()}
-        cells = [
-            self.work,
-            number(self.ours.microseconds),
-            f"{self.ours.spread:.0%}",
-            "" if self.floor is None else number(self.floor),
-            "; ".join(f"{name} {number(value)}" for name, value in peers.items()),
-            f"{min(peers.values()) / self.ours.microseconds:.2f}" if peers else "",
-        ]
-        return f"| {' | '.join(cells)} |"
+    table: str = ""
+    """The title of a table apart from the family's, which ends with geometric means."""
+    point: tuple[str, int] | None = None
+    """A picture of plots.py and the place on its x axis, for a result that is drawn instead."""
