@@ -33,6 +33,8 @@ double estimated_cycles(const ProductShape& shape, const HopperPlan& plan, int s
   constexpr double kPromotionCycles = 400;
   constexpr double kTileCycles = 600;
   constexpr double kJoinCycles = 1000;
+  // What sharing a's tile adds to each step of the first wave, with several rows of tiles.
+  constexpr double kSharedACycles = 150;
   constexpr double kIdleSmWeight = 0.2;  // Memory is slower when few SMs ask for it.
   // Limits that are not the tightest still cost something, in contention and in power.
   constexpr double kSlackWeight = 0.2;
@@ -57,7 +59,8 @@ double estimated_cycles(const ProductShape& shape, const HopperPlan& plan, int s
   const auto steps = double(plan.k_bytes) / HopperPlan::kBlockBytes;
   const auto waves = static_cast<double>(
       ceil_div(int64_t{plan.units_down} * plan.units_across * plan.cluster_blocks(), plan.blocks));
-  const double on_chip = waves * (steps * step + store) - store;
+  const double first_wave = plan.cluster_columns > 1 && shape.m > 128 ? steps * kSharedACycles : 0;
+  const double on_chip = waves * (steps * step + store) - store + first_wave;
   const double memory = double(shape.n + shape.m) * double(shape.k_bytes) / kMemoryBytesPerCycle *
                         (1 + kIdleSmWeight * (sm_count - plan.blocks) / sm_count);
   return std::max(on_chip, memory) + kSlackWeight * std::min(on_chip, memory) + store;
@@ -117,6 +120,9 @@ HopperPlan lay_out_hopper(const ProductShape& shape, const HopperTiles& tiles, i
       smaller(round_up(shape.m, int64_t{8} * plan.cluster_columns), plan.tile_rows()));
   plan.units_down =
       static_cast<int>(ceil_div(shape.m, int64_t{plan.tile_rows()} * plan.cluster_rows));
+  // A row's splits are added in an order that depends on its place in the tile.
+  const bool moves_up = shape.m >= plan.tile_rows() && plan.splits == 1;
+  plan.last_tile_row = moves_up ? static_cast<int>(shape.m) - plan.tile_rows() : INT32_MAX;
   plan.classes = shape.classes;
   plan.k_bytes =
       static_cast<int>(round_up(ceil_div(shape.k_bytes, plan.splits), HopperPlan::kBlockBytes));

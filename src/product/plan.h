@@ -65,7 +65,10 @@ struct HopperPlan {
   int staging_buffers;  ///< For each warp.
 
   int classes;
-  int k_bytes;     ///< Of one split.
+  int k_bytes;  ///< Of one split.
+  /// TMA makes up rows past the edge several times more slowly than it loads real ones. So a tile
+  /// that would hang over moves up to start here, and some rows are stored twice, with equal bits.
+  int last_tile_row;
   int band_units;  ///< See origin().
   bool out_exceeds_l2;
   /// Of each row of b, that a block asks L2 for while the previous kernel ends; or 0.
@@ -116,7 +119,7 @@ struct HopperPlan {
     const int height = smaller(band_units, units_down - band * band_units);
     const int down = band * band_units + within % height;
     const int across = within / height;
-    return {(down * cluster_rows + rank % cluster_rows) * tile_rows(),
+    return {smaller((down * cluster_rows + rank % cluster_rows) * tile_rows(), last_tile_row),
             (across / classes * cluster_columns + rank / cluster_rows) * tile_columns,
             across % classes};
   }

@@ -42,9 +42,12 @@ void expect_each_tile_once(const ProductShape& shape, const HopperPlan& plan) {
   for (int unit = 0; unit < plan.units_down * plan.units_across; ++unit) {
     for (int rank = 0; rank < plan.sharing_blocks(); ++rank) {
       const auto [row, column, row_class] = plan.origin(unit, rank);
-      ASSERT_EQ(row % plan.tile_rows() + column % plan.tile_columns, 0);
+      const bool is_last = row + plan.tile_rows() == shape.m;
+      ASSERT_TRUE(row % plan.tile_rows() == 0 || (is_last && plan.splits == 1));
+      ASSERT_EQ(column % plan.tile_columns, 0);
       if (const int first = column * plan.classes + row_class; row < shape.m && first < shape.n) {
-        ASSERT_TRUE(seen.emplace(row, first).second);
+        // A cluster's second row of tiles may be past the edge, and so repeat the last.
+        ASSERT_TRUE(seen.emplace(row, first).second || (is_last && plan.cluster_rows == 2));
       }
     }
   }
