@@ -66,19 +66,21 @@ def run(cpp_tests: str) -> None:
     sanitizer += ["--kernel-name", "kns=rabbet", "--tool"]
     cpp = [cpp_tests, "--gtest_brief=1"]
     on_gpus = "--gtest_filter=*/portable*:*/hopper*"
+    if gpus[0]["path"] == "hopper":
+        # The layer's portable path has no kernel of its own, and racecheck takes a minute on it.
+        on_gpus += "-MhcLayer.*/portable"
     # The sanitizer hangs on pytest-xdist, so each file gets a process of its own instead.
-    small = [*sanitizer, "memcheck", *pytest, "-m", "gpu and not large", "-k", "torch"]
+    small = [*sanitizer, "memcheck", *pytest, "-m", "gpu and not large", "-k"]
+    # Capturing needs PyTorch's pool; gradcheck and the compiler take minutes here.
+    small += ["torch and not (graph or captur or gradcheck or wrapped or whole_gpu or peak_memory)"]
     # Without PyTorch's pool each tensor is its own allocation, whose edges memcheck can see.
     exposed = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "RABBET_TEST_EXAMPLES": "6"}
     steps: dict[str, tuple[list[list[str]], dict[str, str]]] = {
         "C++ tests": ([cpp], {}),
         "Python tests": ([[*pytest, "-n", workers, "-m", "gpu and not hub", "tests/python"]], {}),
-        f"{', '.join(TOOLS)}: C++ tests": (
-            [[*sanitizer, tool, *cpp, on_gpus] for tool in TOOLS],
-            {},
-        ),
-        "memcheck: Python tests": (
-            [[*small, f"tests/python/test_{name}.py"] for name in KERNEL_TESTS],
+        f"{', '.join(TOOLS)} on the C++ tests; memcheck on the Python tests": (
+            [[*sanitizer, tool, *cpp, on_gpus] for tool in TOOLS]
+            + [[*small, f"tests/python/test_{name}.py"] for name in KERNEL_TESTS],
             exposed,
         ),
     }

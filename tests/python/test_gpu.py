@@ -73,7 +73,7 @@ def test_work_goes_to_the_current_stream_and_does_not_wait(gpu, call):
 def test_arrays_of_two_frameworks_on_two_streams_stay_in_order(gpu, torch_first):
     cupy = pytest.importorskip("cupy")
     streams = [torch.cuda.Stream(), torch.cuda.Stream()]
-    with torch.cuda.stream(streams[0]), cupy.cuda.ExternalStream(streams[1].cuda_stream):
+    with torch.cuda.stream(streams[0]), cupy.cuda.Stream.from_external(streams[1]):
         arrays = [torch.zeros(9, device="cuda"), cupy.zeros(9, "float32")]
         order = 1 if torch_first else -1
         (target, source), (runs, other) = arrays[::order], streams[::order]
