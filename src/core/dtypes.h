@@ -31,6 +31,7 @@ std::ostream& operator<<(std::ostream& stream, DTypeSet set);
 inline constexpr int kDTypeCount = static_cast<int>(DType::kFloat8E4M3FN) + 1;
 inline constexpr DTypeSet kFloats =
     DTypeSet(DType::kFloat16) | DType::kBFloat16 | DType::kFloat32 | DType::kFloat64;
+inline constexpr DTypeSet kQuantized = DTypeSet(DType::kInt8) | DType::kFloat8E4M3FN;
 inline constexpr DTypeSet kComplexes = DTypeSet(DType::kComplex64) | DType::kComplex128;
 inline constexpr DTypeSet kSignedIntegers =
     DTypeSet(DType::kInt8) | DType::kInt16 | DType::kInt32 | DType::kInt64;

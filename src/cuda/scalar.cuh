@@ -33,6 +33,13 @@ __device__ __forceinline__ float exp_nonpositive(float x) {
 }
 __device__ __forceinline__ double exp_nonpositive(double x) { return exp(x); }
 
+/// The sum over `team` neighbouring lanes, a power of two. The whole warp must call it.
+template <class T>
+__device__ __forceinline__ T sum_over_team(T value, int team) {
+  for (int step = 1; step < team; step *= 2) value += __shfl_xor_sync(kAllLanes, value, step);
+  return value;
+}
+
 template <class Rest>
 struct Quotient {
   int64_t whole;

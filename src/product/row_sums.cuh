@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/layout.h"
+#include "cuda/scalar.cuh"
 #include "rabbet/detail/launch.cuh"
 
 namespace rabbet::detail::gpu {
@@ -22,8 +23,7 @@ __device__ int32_t sum_row(const Rows& rows, int64_t index, int team, const Term
   for (int64_t i = length / 16 * 16 + member; i < length; i += team) {
     sum += term(rows.row<uint8_t>(index)[i]);
   }
-  for (int step = 1; step < team; step *= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
-  return sum;
+  return sum_over_team(sum, team);
 }
 
 /// Enough lanes for each to read about 32 bytes.

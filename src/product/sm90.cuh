@@ -13,10 +13,10 @@
 // zeros past the edges of a and b, which add nothing to a sum, so the loop needs no tail.
 #pragma once
 
-#include <atomic>
 #include <utility>
 
 #include "cuda/overlap.cuh"
+#include "cuda/shared_memory.cuh"
 #include "cuda/wgmma.cuh"
 #include "product/sm90_split.cuh"
 #include "product/sm90_writer.cuh"
@@ -339,15 +339,7 @@ template <class Mma, class Epilogue, int kColumns>
 void launch_product(const Product& product, const Epilogue& epilogue, const Queue& queue) {
   constexpr auto kKernel = product_kernel<Mma, Epilogue, kColumns>;
   const HopperPlan& plan = product.plan.hopper;
-  // The limit belongs to a kernel on one GPU, and raising it at every call costs a microsecond.
-  static std::atomic<uint64_t> raised_on{0};
-  const uint64_t this_gpu = queue.caps.index < 64 ? uint64_t{1} << queue.caps.index : 0;
-  if ((raised_on & this_gpu) == 0) {
-    gpu::check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                         HopperPlan::kMaxSharedBytes),
-                    "reserve shared memory");
-    raised_on |= this_gpu;
-  }
+  gpu::allow_all_shared_memory<kKernel>(queue.caps);
 
   const int64_t out_bytes = size_of(product.out.dtype);
   const Rows& b = product.b;

@@ -119,10 +119,7 @@ __device__ __forceinline__ T sum_over_block(T (&values)[kCount]) {
   __shared__ T warp_sums[kSummingThreads / kWarpSize][kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-#pragma unroll
-    for (int step = 1; step < kWarpSize; step *= 2) {
-      values[i] += __shfl_xor_sync(kAllLanes, values[i], step);
-    }
+    values[i] = sum_over_team(values[i], kWarpSize);
     if (threadIdx.x % kWarpSize == 0) warp_sums[threadIdx.x / kWarpSize][i] = values[i];
   }
   __syncthreads();

@@ -6,6 +6,7 @@
 //
 //   grad_x      (tokens, columns)  =  slopes (tokens, rows) * weight (rows, columns)  + ...
 //   grad_weight (columns, rows)   +=  x (columns, tokens) * slopes (tokens, rows)
+#include "cuda/shared_memory.cuh"
 #include "ops/mhc/gates.h"
 #include "ops/mhc/tf32.cuh"
 

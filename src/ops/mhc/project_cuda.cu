@@ -12,6 +12,7 @@
 //
 // So with a lag the streams cross the memory bus once, and the weight is read once by each group.
 #include "cuda/overlap.cuh"
+#include "cuda/shared_memory.cuh"
 #include "ops/mhc/gates.h"
 #include "ops/mhc/tf32.cuh"
 

@@ -3,6 +3,7 @@
 // those that span several warps swap their column sums through shared memory.
 #pragma once
 
+#include "cuda/scalar.cuh"
 #include "ops/mhc/math.h"
 
 namespace rabbet::detail::gpu {
@@ -34,11 +35,7 @@ struct MatrixTeam {
     return value;
   }
 
-  __device__ T row_sum(T value) const {
-#pragma unroll
-    for (int step = 1; step < kSide; step *= 2) value += __shfl_xor_sync(kAllLanes, value, step);
-    return value;
-  }
+  __device__ T row_sum(T value) const { return sum_over_team(value, kSide); }
 
   __device__ void column_sums(T (&sums)[kTile]) const {
 #pragma unroll

@@ -6,8 +6,6 @@
 
 #include <cuda_pipeline_primitives.h>
 
-#include <atomic>
-
 #include "ops/mhc/pieces.cuh"
 
 namespace rabbet::detail::gpu {
@@ -75,20 +73,6 @@ __device__ __forceinline__ void fetch_or_zero(void* to, const T* array, int64_t 
                  "r"(bytes), "n"(kBytes)
                  : "memory");
   }
-}
-
-/// Lets a kernel have all the shared memory of an SM. Doing so at every call costs a microsecond.
-template <auto kKernel>
-void allow_all_shared_memory(const DeviceCaps& caps) {
-  static std::atomic<uint64_t> allowed_on{0};
-  const uint64_t this_gpu = caps.index < 64 ? uint64_t{1} << caps.index : 0;
-  if ((allowed_on & this_gpu) != 0) return;
-  int most = 0;
-  check_cuda(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, caps.index),
-             "describe a GPU");
-  check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
-             "reserve shared memory");
-  allowed_on |= this_gpu;
 }
 
 }  // namespace rabbet::detail::gpu

@@ -4,10 +4,9 @@
 namespace rabbet::python {
 namespace {
 
+using detail::kQuantized;
 using detail::last_size;
 using detail::with_last;
-
-constexpr detail::DTypeSet kQuantized = detail::DTypeSet(DType::kInt8) | DType::kFloat8E4M3FN;
 
 nb::object scaled_mm(Any a, Any b, Any scale_a, Any scale_b, Any out_dtype, Any bias,
                      Any zero_point, Any b_colsum, Any out) {

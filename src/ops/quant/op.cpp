@@ -10,8 +10,6 @@ using namespace detail;
 
 constexpr DTypeSet kScaledOutputs = DTypeSet(DType::kFloat16) | DType::kBFloat16 | DType::kFloat32;
 
-constexpr DTypeSet kQuantized = DTypeSet(DType::kInt8) | DType::kFloat8E4M3FN;
-
 /// A Scale or ZeroPoint for the rows of `matrix`.
 template <class T>
 void check_per_row(const char* op, const Checker& check, const char* name,

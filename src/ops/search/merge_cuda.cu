@@ -4,6 +4,7 @@
 #include <cub/warp/warp_scan.cuh>
 
 #include "cuda/overlap.cuh"
+#include "cuda/shared_memory.cuh"
 #include "ops/search/kernels.h"
 #include "ops/search/select.cuh"
 
@@ -185,11 +186,7 @@ void merge(const SearchProblem& problem, const SearchRound& round, const Queue& 
   const uint64_t share = int64_t{kMostThreads} * queue.caps.sm_count / problem.queries.count;
   const int threads =
       smaller<uint64_t>(std::bit_floor(larger<uint64_t>(share, kLeastThreads)), kMostThreads);
-  if (round.first) {
-    check_cuda(cudaFuncSetAttribute(merge_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    shared_bytes(bits::kMaxNeighbors, kMostThreads)),
-               "reserve shared memory");
-  }
+  allow_all_shared_memory<merge_kernel>(queue.caps);
   const Grid grid{problem.queries.count, threads, shared_bytes(problem.k, threads)};
   launch(merge_kernel, starting_early(grid, queue), queue.stream, problem, round);
 }

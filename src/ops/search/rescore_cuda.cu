@@ -1,4 +1,5 @@
 // rescore on any GPU: a warp scores a candidate, and then a block sorts a query's.
+#include "cuda/scalar.cuh"
 #include "ops/search/kernels.h"
 #include "ops/search/select.cuh"
 
@@ -17,8 +18,7 @@ __device__ __forceinline__ float dot_in_warp(const Query* query, const Element* 
   for (int64_t i = threadIdx.x % kWarpSize; i < length; i += kWarpSize) {
     sum = fmaf(static_cast<float>(query[i]), static_cast<float>(row[i * stride]), sum);
   }
-  for (int step = kWarpSize / 2; step > 0; step /= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
-  return sum;
+  return sum_over_team(sum, kWarpSize);
 }
 
 template <class Query>

@@ -13,6 +13,7 @@
 // So a score costs one multiply-add, and half of a three-way minimum. TMA reads zeros past the
 // edges, which add to none of the three.
 #include "cuda/overlap.cuh"
+#include "cuda/shared_memory.cuh"
 #include "cuda/tma.cuh"
 #include "cuda/wgmma.cuh"
 #include "ops/search/filter.cuh"
@@ -355,19 +356,17 @@ void scan(const SearchProblem& problem, const SearchRound& round, const GpuSearc
                   .span_bytes = static_cast<int>(round_up(problem.codes.length, kBlockBytes)),
                   .box_bytes = box_bytes};
   const int64_t depth = ceil_div(problem.codes.length, kDepthBytes);
-  const auto kernel = depth <= 2   ? scan_kernel<2>
-                      : depth == 3 ? scan_kernel<3>
-                      : depth == 4 ? scan_kernel<4>
-                                   : scan_kernel<0>;
-  if (round.first) {
-    gpu::check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                         ScanLayout::kMaxSharedBytes),
-                    "reserve shared memory");
-  }
   const gpu::Grid grid{.blocks = int64_t{scan.groups} * round.workers,
                        .threads = (1 + scan.warpgroups) * kGroupThreads,
                        .shared_bytes = plan.layout.shared_bytes};
-  gpu::launch(kernel, gpu::starting_early(grid, queue), queue.stream, scan);
+  const auto launch = [&]<int kDepth>(std::integral_constant<int, kDepth>) {
+    gpu::allow_all_shared_memory<scan_kernel<kDepth>>(queue.caps);
+    gpu::launch(scan_kernel<kDepth>, gpu::starting_early(grid, queue), queue.stream, scan);
+  };
+  if (depth <= 2) return launch(std::integral_constant<int, 2>());
+  if (depth == 3) return launch(std::integral_constant<int, 3>());
+  if (depth == 4) return launch(std::integral_constant<int, 4>());
+  launch(std::integral_constant<int, 0>());
 }
 
 }  // namespace rabbet::detail::sm90

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/backend.h"
+#include "cuda/scalar.cuh"
 #include "ops/sparse/plan.h"
 #include "rabbet/detail/launch.cuh"
 
@@ -29,13 +30,6 @@ RABBET_HOST_DEVICE int team_for(int64_t wanted) {
   int team = 1;
   while (team < kWarpSize && 2 * team <= wanted) team *= 2;
   return team;
-}
-
-/// The sum over `team` neighbouring lanes. The whole warp must call it.
-template <class T>
-__device__ __forceinline__ T sum_over_team(T value, int team) {
-  for (int step = 1; step < team; step *= 2) value += __shfl_xor_sync(kAllLanes, value, step);
-  return value;
 }
 
 /// The first position in [low, high) for which `before` is false, or `high`. The whole warp must
