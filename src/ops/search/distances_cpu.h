@@ -118,7 +118,10 @@ inline uint64_t below(const Distances& distances, int32_t limit) {
   }
   const auto bits_of = [limit](Signed values) -> uint64_t {
 #if defined(__AVX512F__)
-    return _mm512_cmplt_epi32_mask(bit_cast<__m512i>(values), _mm512_set1_epi32(limit));
+    uint16_t mask = _mm512_cmplt_epi32_mask(bit_cast<__m512i>(values), _mm512_set1_epi32(limit));
+    // g++ 12 may spill the mask's 16 bits and reload 64, unless it is widened in a plain register.
+    asm("" : "+r"(mask));
+    return mask;
 #elif defined(__AVX2__)
     return _mm256_movemask_ps(bit_cast<__m256>(values < limit));
 #else
