@@ -12,7 +12,8 @@ endif()
 
 # sm_80 code also runs on the other 8.x GPUs, and the driver compiles the PTX for those after sm_90.
 set(rabbet_gencode_portable "--generate-code=arch=compute_80,code=[sm_80,sm_90,compute_80]")
-# The same GPUs, at twice the compile time, for kernels that start early on sm_90.
+# The same GPUs, at twice the compile time, for kernels that start early on sm_90 or use
+# blocks_per_sm.
 set(rabbet_gencode_overlapping "--generate-code=arch=compute_80,code=[sm_80,compute_80]"
   "--generate-code=arch=compute_90,code=sm_90")
 set(rabbet_gencode_hopper "--generate-code=arch=compute_90a,code=sm_90a")

@@ -65,6 +65,16 @@ inline void clear(void* data, size_t bytes, void* stream) {
   check_cuda(cudaMemsetAsync(data, 0, bytes, static_cast<cudaStream_t>(stream)), "clear memory");
 }
 
+/// For __launch_bounds__. Code for sm_80 keeps more in registers, and would spill at Hopper's
+/// bound.
+constexpr int blocks_per_sm(int on_hopper) {
+#if __CUDA_ARCH__ >= 900
+  return on_hopper;
+#else
+  return on_hopper > 2 ? on_hopper - 1 : on_hopper;
+#endif
+}
+
 __device__ __forceinline__ int64_t global_thread() {
   return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
 }

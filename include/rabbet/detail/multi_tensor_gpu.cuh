@@ -195,7 +195,7 @@ template <class Functor>
 inline constexpr int kBlocksPerSm<Functor> = Functor::kBlocksPerSm;
 
 template <class Functor, class Records, class... Lists>
-__global__ void __launch_bounds__(kChunkThreads, kBlocksPerSm<Functor>)
+__global__ void __launch_bounds__(kChunkThreads, gpu::blocks_per_sm(kBlocksPerSm<Functor>))
     multi_tensor_kernel(const __grid_constant__ Records table, Functor functor, void* partials) {
   const int slot = table.slot_of(blockIdx.x);
   const auto& record = table.records[slot];

@@ -1,5 +1,5 @@
 rabbet_sources(
   HOST op.cpp
   CPU cpu.cpp
-  PORTABLE cuda.cu
+  OVERLAPPING cuda.cu
   PYTHON bind.cpp)

@@ -111,7 +111,10 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
     }
     WarpFilter filter(states, first_row);
     if (filter.finds_any(scores)) {
-      filter.collect(scores, problem, problem.list(first_query, worker), round.seeds);
+      // Worked out before the loop, the list's address would not fit the registers of sm_80.
+      int query = first_query;
+      asm volatile("" : "+r"(query));
+      filter.collect(scores, problem, problem.list(query, worker), round.seeds);
     }
   });
   if (lane < kWarpQueries && first_query + lane < problem.queries.count) {

@@ -121,7 +121,7 @@ __device__ __forceinline__ void sort_by_warp(const StructureProblem& problem, in
   for (int e = 0; e < kEach; ++e) write_sorted(problem, sorted, start, e * kWarpSize, length);
 }
 
-__global__ void __launch_bounds__(kThreads, 5)
+__global__ void __launch_bounds__(kThreads, blocks_per_sm(5))
     sort_short_rows_kernel(const __grid_constant__ StructureProblem problem, int rows_per_warp) {
   __shared__ SharedKeys<kWarpSortKeys> of_warp[kThreads / kWarpSize];
   const StructureScratch& scratch = problem.scratch;
