@@ -31,6 +31,17 @@ KERNEL_TESTS = (
     "search_rescore",
     "sparse",
 )
+# Words in the names of tests that need PyTorch's pool, take minutes, or (PyTorch's own inputs)
+# import a package whose probing of the driver the sanitizer reports.
+UNSANITIZED = (
+    "graph",
+    "captur",
+    "peak_memory",
+    "gradcheck",
+    "wrapped",
+    "whole_gpu",
+    "pytorchs_own",
+)
 
 
 def source_hash() -> str:
@@ -71,8 +82,7 @@ def run(cpp_tests: str) -> None:
         on_gpus += "-MhcLayer.*/portable"
     # The sanitizer hangs on pytest-xdist, so each file gets a process of its own instead.
     small = [*sanitizer, "memcheck", *pytest, "-m", "gpu and not large", "-k"]
-    # Capturing needs PyTorch's pool; gradcheck and the compiler take minutes here.
-    small += ["torch and not (graph or captur or gradcheck or wrapped or whole_gpu or peak_memory)"]
+    small += [f"torch and not ({' or '.join(UNSANITIZED)})"]
     # Without PyTorch's pool each tensor is its own allocation, whose edges memcheck can see.
     exposed = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "RABBET_TEST_EXAMPLES": "6"}
     steps: dict[str, tuple[list[list[str]], dict[str, str]]] = {
