@@ -218,7 +218,9 @@ class SGD(_optimizer.Optimizer):
         super()._check_group(group)
         momentum, dampening = group["momentum"], group["dampening"]
         self._check_number("momentum", momentum)
-        self._check_number("dampening", dampening, signed=True)
+        self._check_number("dampening", dampening)
+        if dampening > 1:
+            raise ValueError(f"{self._OP}: dampening is {dampening}; expected 0 to 1.")
         if group["nesterov"] and (momentum == 0 or dampening != 0):
             raise ValueError(
                 f"{self._OP}: nesterov is set, with momentum {momentum} and dampening "

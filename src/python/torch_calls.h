@@ -37,7 +37,8 @@ struct TorchCalls {
     };
     TorchCalls calls{};
     if (library != nullptr &&
-        has(calls.view, "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensor") &&
+        (has(calls.view_with_flag, "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensorb") ||
+         has(calls.view_alone, "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensor")) &&
         has(calls.is_neg, "_ZN2at6native6is_negERKNS_6TensorE") &&
         has(calls.is_inference, "_ZN2at6native12is_inferenceERKNS_6TensorE") &&
         has(calls.bump_version, "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE") &&
@@ -48,7 +49,14 @@ struct TorchCalls {
   }
 
   /// What the exchange API's view() calls. Throws for a tensor that DLPack cannot describe.
-  void (*view)(const Tensor&, dlpack::Tensor*);
+  void view(const Tensor& tensor, dlpack::Tensor* out) const {
+    if (view_alone != nullptr) return view_alone(tensor, out);
+    view_with_flag(tensor, out, false);
+  }
+
+  /// A version of PyTorch has one of these two.
+  void (*view_alone)(const Tensor&, dlpack::Tensor*);
+  void (*view_with_flag)(const Tensor&, dlpack::Tensor*, bool read_only);
   bool (*is_neg)(const Tensor&);
   bool (*is_inference)(const Tensor&);
   void (*bump_version)(const Tensor&);

@@ -154,6 +154,20 @@ def test_a_patched_model_generates_the_same_and_runs_in_16_bits(torch_device):
         assert run["model.layers.0.ffn_hc.fn"].abs().max() > 0
 
 
+@torch.no_grad()
+def test_a_patched_glm_carries_its_cache():
+    plain = glm().eval()
+    model = copy.deepcopy(plain)
+    patch_mhc(model)
+
+    def second_step(each):
+        ids = torch.arange(2, 7)[None]
+        cache = each(ids[:, :-1], use_cache=True).past_key_values
+        return each(ids[:, -1:], past_key_values=cache, use_cache=True)[0]
+
+    torch.testing.assert_close(second_step(model), second_step(plain), rtol=1e-4, atol=1e-4)
+
+
 def test_unpatching_restores_the_model_and_others_are_never_touched():
     def describe(model):
         return [(type(module), sorted(vars(module))) for module in model.modules()]

@@ -230,6 +230,7 @@ def test_replaced_storage_is_followed(torch_device):
         (Adam, {"ema_decay": 1.5}),
         (Adam, {"precision": "double"}),
         (SGD, {"momentum": -1}),
+        (SGD, {"dampening": 1.5}),
         (SGD, {"nesterov": True}),
     ],
     ids=str,

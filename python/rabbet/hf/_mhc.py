@@ -37,8 +37,10 @@ def _become(module: Any, kind: type[nn.Module], **attributes: float) -> None:
 
 
 def _sizes(module: Any, weight: nn.Parameter) -> dict[str, float]:
-    n = module.hc_mult
-    return {"hidden_size": weight.shape[1] // n, "n": n, "norm_eps": module.input_norm.eps}
+    n, norm = module.hc_mult, module.input_norm
+    # The name depends on the version of transformers.
+    eps = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
+    return {"hidden_size": weight.shape[1] // n, "n": n, "norm_eps": eps}
 
 
 def patch_mhc(model: nn.Module) -> int:

@@ -33,7 +33,7 @@ class Glm5NextTextDecoderLayer(modeling_glm5_next.Glm5NextTextDecoderLayer):
         hidden_states: Tensor,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
-        past_key_values: Any = None,
+        *,
         use_cache: bool | None = False,
         position_embeddings: tuple[Tensor, Tensor] | None = None,
         prev_topk_indices: Tensor | None = None,
@@ -42,11 +42,13 @@ class Glm5NextTextDecoderLayer(modeling_glm5_next.Glm5NextTextDecoderLayer):
         *gates, u = self.attn_hc(hidden_states)
         kwargs.update(hidden_states=self.input_layernorm(u), attention_mask=attention_mask)
         if self.block_type == "linear_attention":
-            f, indices = self.self_attn(cache_params=past_key_values, **kwargs), None
+            # Later versions of transformers call it `cache` throughout.
+            if "past_key_values" in kwargs:
+                kwargs["cache_params"] = kwargs.pop("past_key_values")
+            f, indices = self.self_attn(**kwargs), None
         else:
             f, _, indices = self.self_attn(
                 position_ids=position_ids,
-                past_key_values=past_key_values,
                 use_cache=use_cache,
                 position_embeddings=position_embeddings,
                 prev_topk_indices=prev_topk_indices,
