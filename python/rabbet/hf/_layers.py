@@ -9,13 +9,19 @@ from transformers.pytorch_utils import Conv1D
 
 FloatLinear = torch.nn.Linear | Conv1D
 
+_FALCON_LINEAR = ("transformers.models.falcon.modeling_falcon", "FalconLinear")
+
 
 def is_plain_linear(module: torch.nn.Module) -> TypeGuard[FloatLinear]:
     """Whether the module is known to compute a product plus a bias, and no more."""
     # MultiheadAttention marks with this class a layer whose weight it reads without calling it.
     if isinstance(module, NonDynamicallyQuantizableLinear):
         return False
-    return type(module).forward in (torch.nn.Linear.forward, Conv1D.forward)
+    kind = type(module)
+    # Falcon's own class differs only in rounding the product before it adds the bias.
+    if (kind.__module__, kind.__name__) == _FALCON_LINEAR:
+        return True
+    return kind.forward in (torch.nn.Linear.forward, Conv1D.forward)
 
 
 def weight_by_output(layer: FloatLinear) -> torch.Tensor:

@@ -4,6 +4,7 @@ transformers finds the files, places the tensors and ties weights. It makes up w
 leaves shapes and dtypes to the plug-in, so `finish` checks all three.
 """
 
+import operator
 from collections.abc import Collection
 from typing import Any
 
@@ -70,6 +71,9 @@ class Loader(HfQuantizer):
                 if activations is not None:
                     self._layers[name] = _empty_layer(module, activations)
                     model.set_submodule(name, self._layers[name])
+        # To split a stored tensor between layers, transformers asks for their weights as
+        # parameters. Ours are buffers.
+        model.get_parameter = lambda name: operator.attrgetter(name)(model)
         self._expected = {
             name: (tuple(tensor.shape), tensor.is_floating_point())
             for name, tensor in model.state_dict().items()
@@ -77,13 +81,19 @@ class Loader(HfQuantizer):
 
     def finish(self, model: Any, missing: Collection[str], unexpected: Collection[str]) -> None:
         """Check what was read, and leave a model like one from `quantize_model`."""
+        del model.get_parameter
         if missing:
             raise ValueError(
                 f"{_OP}: the weights lack {_some(missing)}; expected every tensor that "
                 "config.json calls for."
             )
-        stray = [name for name in unexpected if name.endswith(".weight_scale")]
-        if stray:
+        scales = [name for name in unexpected if name.endswith("_scale")]
+        if experts := [name for name in scales if ".experts." in name]:
+            raise ValueError(
+                f"{_OP}: the weights have {_some(experts)}; expected float experts, since "
+                "transformers holds a layer's experts in one tensor and not as linear layers."
+            )
+        if stray := [name for name in scales if name.endswith(".weight_scale")]:
             raise ValueError(
                 f"{_OP}: the weights have {_some(stray)}; expected scales only for untied linear "
                 "layers that are in quantization_config's targets and not in its ignore."

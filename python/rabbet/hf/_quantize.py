@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from rabbet.hf._calibrate import output_peaks
 from rabbet.hf._layers import FloatLinear, is_plain_linear, tied_modules, weight_by_output
+from rabbet.hf._readers import read_directly
 from rabbet.hf._smooth import Fold, find_folds
 from rabbet.nn import Int8Linear
 from rabbet.nn._int8_linear import MAX_IN_FEATURES
@@ -44,7 +45,15 @@ def quantize_model(
         `model`.
     """
     _check_arguments(model, calibration, alpha)
-    layers = _choose_layers(model, _checked_skip(skip))
+    skip = _checked_skip(skip)
+    layers = _choose_layers(model, skip)
+    if read := read_directly(model, layers):
+        warnings.warn(
+            f"{_OP}: {type(model).__name__} has code that reads the weight of {', '.join(read)} "
+            "without calling the layer, and in int8 that fails or gives wrong results; expected "
+            f"skip={(*skip, *read)}, unless that code never runs.",
+            stacklevel=2,
+        )
 
     with torch.no_grad():
         folds = [] if calibration is None else _plan_smoothing(model, calibration, float(alpha))

@@ -2,15 +2,20 @@
 
 import contextlib
 import json
+import math
 import os
 import re
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
+import safetensors
+import torch
 from transformers import PreTrainedModel
 
 from rabbet.hf._scheme import describe
+from rabbet.nn import Int8Linear
 
 _OP = "rabbet.hf.save_w8a8"
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json")
@@ -59,6 +64,8 @@ def save_w8a8(
         # Inside the folder, so that the files get to their places by renaming.
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
             model.save_pretrained(scratch, max_shard_size=max_shard_size)
+            ignore = quantization_config["ignore"]
+            ignore += sorted(_stored_float_layers(model, scratch).difference(ignore))
             config_file = Path(scratch, "config.json")
             config = json.loads(config_file.read_bytes())
             config["quantization_config"] = quantization_config
@@ -69,6 +76,37 @@ def save_w8a8(
             with contextlib.suppress(OSError):
                 path.rmdir()
         raise
+
+
+def _headers(folder: str) -> Iterator[tuple[str, str, list[int]]]:
+    """The name, dtype and shape of each stored tensor."""
+    for file in Path(folder).glob("*.safetensors"):
+        with safetensors.safe_open(file, framework="pt") as tensors:
+            for key in tensors.keys():  # noqa: SIM118
+                header = tensors.get_slice(key)
+                yield key, header.get_dtype(), header.get_shape()
+
+
+def _stored_float_layers(model: torch.nn.Module, folder: str) -> set[str]:
+    """By the names that other readers go by.
+
+    transformers renames and joins some layers as it saves them, and stores as layers what it holds
+    as bare tensors: experts and their routers.
+    """
+    floats, int8_stored = set(), 0
+    for key, dtype, shape in _headers(folder):
+        if dtype == "I8":
+            int8_stored += math.prod(shape)
+        elif key.endswith(".weight") and len(shape) == 2:
+            floats.add(key.removesuffix(".weight"))
+    if int8_stored < sum(m.weight.numel() for m in model.modules() if isinstance(m, Int8Linear)):
+        raise ValueError(
+            f"{_OP}: model has int8 and float layers that transformers joins in one tensor, among "
+            f"{sorted({name.rpartition('.')[2] for name in floats})}; expected all or none of its "
+            "parts in quantize_model's skip."
+        )
+    modules = model.named_modules(remove_duplicate=False)
+    return floats - {name for name, m in modules if isinstance(m, torch.nn.Embedding | Int8Linear)}
 
 
 def _move_in(source: Path, folder: Path) -> None:
