@@ -103,7 +103,7 @@ def test_other_producers_get_numpy_or_cupy(framework, wrap):
 
 
 def test_only_a_producer_that_says_so_is_written():
-    array = np.ones(2)
+    array = torch.ones(2)  # NumPy's DLPack is older than 1.0 before NumPy 2.1.
     rabbet.foreach.mul_([Producer(array)], 3)
     with pytest.raises(ValueError, match="read-only"):
         rabbet.foreach.zero_([OldProducer(array)])

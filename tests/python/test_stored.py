@@ -120,6 +120,8 @@ def load(name):
 
 @pytest.mark.parametrize("name", ENTRIES)
 def test_it_opens(name):
+    if name == "sparse" and np.__version__ == "1.26.0":
+        pytest.skip("arrays that NumPy 2 pickled need NumPy 1.26.1")
     stored, expected = load(name)
     torch.testing.assert_close(ENTRIES[name].resume(stored, FOLDER / name), expected)
 
