@@ -162,8 +162,10 @@ class Shards:
             places = [place for place, each in enumerate(described) if group in each.groups]
             message = torch.stack([parts[place] for place in places]).to(device_type)
             if ord == math.inf:
-                # A backend's maximum may drop a NaN, but as integers its bits are the largest.
-                dist.all_reduce(message.abs_().view(torch.int64), dist.ReduceOp.MAX, group)
+                # A backend's maximum may drop a NaN, but as integers its bits are the largest
+                # once its sign is cleared, which a GPU's abs() does not do for a NaN.
+                magnitudes = message.view(torch.int64).bitwise_and_(2**63 - 1)
+                dist.all_reduce(magnitudes, dist.ReduceOp.MAX, group)
             else:
                 dist.all_reduce(message, dist.ReduceOp.SUM, group)
             for place, part in zip(places, message.to(device), strict=True):

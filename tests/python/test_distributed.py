@@ -19,6 +19,7 @@ import rabbet
 
 HERE = pathlib.Path(__file__).parent
 needs_gpu = pytest.mark.skipif(not backends.gpu_path(), reason="no GPU")
+ON_A_GPU = [pytest.mark.gpu, pytest.mark.large, needs_gpu]
 
 
 def python(*arguments):
@@ -39,9 +40,9 @@ def python(*arguments):
     ("backend", "device", "sizes"),
     [
         pytest.param("gloo", "cpu", (2, 4), id="gloo"),
-        pytest.param(
-            "nccl", "cuda", (1,), id="nccl", marks=[pytest.mark.gpu, pytest.mark.large, needs_gpu]
-        ),
+        pytest.param("nccl", "cuda", (1,), id="nccl", marks=ON_A_GPU),
+        # NCCL refuses two ranks on one GPU.
+        pytest.param("gloo", "cuda", (2,), id="gloo-cuda", marks=ON_A_GPU),
     ],
 )
 def test_every_check_on_every_rank(tmp_path, backend, device, sizes):

@@ -10,6 +10,7 @@ import sys
 import torch
 import torch._dynamo
 import torch.distributed as dist
+from torch.distributed import _functional_collectives
 
 import rabbet
 from ranks import World, nccl_only, norms, searches, steps, training
@@ -20,11 +21,21 @@ def checks(backend):
     return [check for x in modules for name, check in vars(x).items() if name.startswith("check_")]
 
 
+def gather_without_coalescing(tensor, gather_dim, group):
+    """DTensor's own all-gather crashes when gloo carries CUDA tensors (PyTorch 2.11)."""
+    mesh, mesh_dim = group
+    parts = [torch.empty_like(tensor) for _ in range(mesh.size(mesh_dim))]
+    dist.all_gather(parts, tensor, mesh.get_group(mesh_dim))
+    return torch.cat(parts, gather_dim)
+
+
 def run_rank(rank, size, earlier_size, folder, backend, device):
     torch.set_num_threads(1)
     rabbet.set_num_threads(1)
     if device == "cuda":
         torch.cuda.set_device(0)
+        if backend == "gloo":
+            _functional_collectives.all_gather_tensor = gather_without_coalescing
     store = dist.FileStore(str(folder / f"store-{size}"), size)
     timeout = datetime.timedelta(minutes=2)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
