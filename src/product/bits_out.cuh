@@ -6,18 +6,24 @@
 
 namespace rabbet::detail::gpu {
 
-/// In each of the four lanes, the bytes whose bits say where margin(j, 0 or 1) is negative.
-template <int kBytes, class Margin>
+/// The four lanes make four words. Lane w gets word w, whose bits say where margin(w, byte, 0 or 1)
+/// is negative in each of them.
+template <class Margin>
 __device__ __forceinline__ uint32_t gather_signs(const Margin& margin) {
-  uint32_t word = 0;
+  // Each byte has a place of two bits for each word, and after the transposition for each lane.
+  uint32_t bits = 0;
 #pragma unroll
-  for (int j = kBytes - 1; j >= 0; --j) {
-    word = __funnelshift_l(margin(j, 0), word << 6, 1);
-    word = __funnelshift_l(margin(j, 1), word, 1);
+  for (int i = 0; i < 32; ++i) bits = __funnelshift_l(margin(i / 2 % 4, 3 - i / 8, i % 2), bits, 1);
+#pragma unroll
+  for (int apart = 1; apart <= 2; ++apart) {
+    const bool is_second = (threadIdx.x & apart) != 0;
+    const uint32_t first_places = apart == 1 ? 0xcccccccc : 0xf0f0f0f0;
+    const uint32_t kept = is_second ? ~first_places : first_places;
+    const uint32_t other = __shfl_xor_sync(kAllLanes, bits, apart);
+    const uint32_t moved = __funnelshift_l(other, other, is_second ? 2 * apart : 32 - 2 * apart);
+    bits = (bits & kept) | (moved & ~kept);
   }
-  word <<= 6 - threadIdx.x % 4 * 2;
-  word |= __shfl_xor_sync(kAllLanes, word, 1);
-  return word | __shfl_xor_sync(kAllLanes, word, 2);
+  return bits;
 }
 
 /// Stores up to 32 of a row's next `columns` bits, and pads the last byte with zeros.
@@ -29,6 +35,25 @@ __device__ __forceinline__ void store_bits(uint8_t* to, uint32_t word, int colum
 #pragma unroll 1
   for (columns = smaller(columns, 32); columns > 0; columns -= 8, word >>= 8) {
     *to++ = word & 0xff00 >> smaller(columns, 8);
+  }
+}
+
+/// The same for several words.
+template <int kWords>
+__device__ __forceinline__ void store_bits(uint8_t* to, Pack<uint32_t, kWords> words, int columns) {
+  if (columns >= 32 * kWords && is_aligned(to, sizeof(words))) {
+    *reinterpret_cast<Pack<uint32_t, kWords>*>(to) = words;
+    return;
+  }
+  // Single bytes only as far as the first whole word in memory.
+  const int head = -reinterpret_cast<uintptr_t>(to) % 4;
+  columns = smaller(columns, 32 * kWords);
+  store_bits(to, words.values[0], smaller(columns, 8 * head));
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) {
+    const uint32_t next = i + 1 < kWords ? words.values[i + 1] : 0;
+    store_bits(to + head + 4 * i, __funnelshift_r(words.values[i], next, 8 * head),
+               columns - 8 * head - 32 * i);
   }
 }
 

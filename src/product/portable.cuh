@@ -131,14 +131,19 @@ __global__ void __launch_bounds__(kProductThreads, 2)
   const int columns = smaller(product.b.count - first_column, kColumns);
   if constexpr (kPacksBits<Epilogue>) {
 #pragma unroll
-    for (int i = 0; i < 2 * kDown; ++i) {
-      const int r = warp_row + 8 * i + lane / 4;
-      const uint32_t bits = gather_signs<kAcross>([&](int j, int e) {
-        return epilogue.margin(static_cast<int32_t>(sums[i / 2][j][i % 2 * 2 + e]), terms.rows[r],
+    for (int first = 0; first < 2 * kDown; first += 4) {
+      const auto row_of = [&](int i) { return warp_row + 8 * i + lane / 4; };
+      const uint32_t bits = gather_signs([&](int word, int j, int e) {
+        const int i = first + word;
+        if (i >= 2 * kDown || j >= kAcross) return 0;
+        return epilogue.margin(static_cast<int32_t>(sums[i / 2][j][i % 2 * 2 + e]),
+                               terms.rows[row_of(i)],
                                terms.columns[warp_column + 8 * j + lane % 4 * 2 + e]);
       });
-      if (r < rows && lane % 4 == 0) {
-        store_bits(product.out.row<uint8_t>(first_row + r) + (first_column + warp_column) / 8, bits,
+      const int own = first + lane % 4;
+      if (own < 2 * kDown && row_of(own) < rows) {
+        uint8_t* out = product.out.row<uint8_t>(first_row + row_of(own));
+        store_bits(out + (first_column + warp_column) / 8, bits,
                    smaller(columns - warp_column, 8 * kAcross));
       }
     }

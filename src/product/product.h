@@ -12,7 +12,8 @@
 //
 // For 16-bit floats, apply<Out> is apply<float>, rounded. An epilogue whose Outputs are
 // TypeList<bool> has `int32_t margin(sum, RowTerm, ColumnTerm)` instead: out is then bits, most
-// significant first, set where that is negative.
+// significant first, set where that is negative. Its terms are 32-bit integers, which count only
+// through their sum.
 #pragma once
 
 #include <cstdint>

@@ -145,26 +145,42 @@ class Block {
   }
 
   __device__ void load_terms() const {
-    const int thread = threadIdx.x - kWarpSize;
+    constexpr int kColumnsEach = ceil_div(kColumns, kTermThreads);
+    constexpr int kRowsEach = ceil_div(2 * HopperPlan::kWarpgroupRows, kTermThreads);
+    const auto own = [](int i) -> int { return threadIdx.x - kWarpSize + i * kTermThreads; };
+    const bool has_factors = Mma::kKind == ProductKind::kInt8 && product_.has_factors();
     uint32_t parity = 1;
     for_each_unit([&](int unit, bool) {
       const Origin origin = start_tile(unit);
+      const auto column = [&](int i) {
+        return smaller<int64_t>(plan_.column_of(origin, own(i)), product_.b.count - 1);
+      };
+      const auto row = [&](int i) {
+        return smaller<int64_t>(origin.row + own(i), product_.a.count - 1);
+      };
+      // Fetched before there is room for them, as that can take longer than a short K.
+      typename Epilogue::ColumnTerm columns[kColumnsEach];
+      typename Epilogue::RowTerm rows[kRowsEach];
+#pragma unroll
+      for (int i = 0; i < kColumnsEach; ++i) columns[i] = epilogue_.column(column(i));
+#pragma unroll
+      for (int i = 0; i < kRowsEach; ++i) rows[i] = epilogue_.row(row(i));
       wait(shared_.terms_empty(), parity);
       parity ^= 1;
-#pragma unroll 1
-      for (int c = thread; c < kColumns; c += kTermThreads) {
-        const int64_t n = smaller<int64_t>(plan_.column_of(origin, c), product_.b.count - 1);
-        shared_.column_terms()[c] = epilogue_.column(n);
-        if (product_.has_factors())
-          shared_.column_factors()[c] = factor_at(product_.column_factors, n);
+#pragma unroll
+      for (int i = 0; i < kColumnsEach; ++i) {
+        if (own(i) >= kColumns) break;
+        shared_.column_terms()[own(i)] = columns[i];
+        if (has_factors)
+          shared_.column_factors()[own(i)] = factor_at(product_.column_factors, column(i));
       }
-#pragma unroll 1
-      for (int r = thread; r < plan_.tile_rows(); r += kTermThreads) {
-        const int64_t m = smaller<int64_t>(origin.row + r, product_.a.count - 1);
-        shared_.row_terms()[r] = epilogue_.row(m);
-        if (product_.has_factors()) shared_.row_factors()[r] = factor_at(product_.row_factors, m);
+#pragma unroll
+      for (int i = 0; i < kRowsEach; ++i) {
+        if (own(i) >= plan_.tile_rows()) break;
+        shared_.row_terms()[own(i)] = rows[i];
+        if (has_factors) shared_.row_factors()[own(i)] = factor_at(product_.row_factors, row(i));
       }
-      if (thread == 0) shared_.origin() = origin;
+      if (own(0) == 0) shared_.origin() = origin;
       ptx::mbarrier_arrive(shared_.terms_full());
     });
   }
@@ -177,11 +193,14 @@ class Block {
     Writer writer(shared_, operands_, product_, epilogue_, warp);
     for_each_unit([&](int, bool is_last) {
       Sums sums;
-      multiply(sums, warp / 4, cursor, writer);
+      Origin origin;
+      multiply(sums, warp / 4, cursor, writer, [&] {
+        wait(shared_.terms_full(), terms_parity);
+        terms_parity ^= 1;
+        origin = shared_.origin();
+        writer.read_terms();
+      });
       const bool has_totals = plan_.splits == 1 || join(sums, warp);
-      wait(shared_.terms_full(), terms_parity);
-      terms_parity ^= 1;
-      const Origin origin = shared_.origin();
       if (has_totals && origin.row + 16 * warp < product_.a.count) {
         if (Mma::kKind == ProductKind::kInt8 && product_.has_factors())
           writer.subtract_factors(sums);
@@ -237,8 +256,10 @@ class Block {
     wgmma_commit();
   }
 
+  /// Calls at_end() during the last step, or after it.
+  template <class Function>
   __device__ __forceinline__ void multiply(Sums& sums, int warpgroup, Cursor& cursor,
-                                           Writer& writer) const
+                                           Writer& writer, const Function& at_end) const
     requires(!kPromotes)
   {
     int previous = 0;
@@ -252,13 +273,16 @@ class Block {
       writer.step();
     }
     writer.hold_nothing();
+    at_end();
     wgmma_wait<0>();
     pin(sums);
     release(previous);
   }
 
   /// While one warpgroup adds, the other has the tensor cores.
-  __device__ __forceinline__ void multiply(Sums& sums, int warpgroup, Cursor& cursor, Writer&) const
+  template <class Function>
+  __device__ __forceinline__ void multiply(Sums& sums, int warpgroup, Cursor& cursor, Writer&,
+                                           const Function& at_end) const
     requires(kPromotes)
   {
 #pragma unroll
@@ -279,6 +303,7 @@ class Block {
         sums[i] = __float_as_uint(__uint_as_float(sums[i]) + __uint_as_float(step[i]));
       }
     }
+    at_end();
   }
 
   __device__ __forceinline__ bool join(Sums& sums, int warp) const {

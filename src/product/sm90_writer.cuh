@@ -51,16 +51,33 @@ class TileWriter {
       sums[i] -= rows[i / 2 % 2 * 8] * columns[i / 4 * 8 + i % 2];
   }
 
+  /// Once the tile's terms have come, while its last step is being multiplied. Bits leave registers
+  /// for the columns' too, and adding the first row's to them now leaves half as many additions.
+  __device__ __forceinline__ void read_terms() {
+    const RowTerm* terms = shared_.row_terms() + 16 * warp_ + lane() / 4;
+    rows_[0] = terms[0];
+    rows_[1] = terms[8];
+    if constexpr (kPacksBits<Epilogue>) {
+#pragma unroll
+      for (int j = 0; j < kColumns / 8; ++j) {
+        const auto pair =
+            reinterpret_cast<const uint2*>(shared_.column_terms())[4 * j + lane() % 4];
+        columns_[j] = {pair.x + rows_[0], pair.y + rows_[0]};
+        asm volatile("" : "+r"(columns_[j].values[0]), "+r"(columns_[j].values[1]));
+      }
+      rows_[1] -= rows_[0];
+      rows_[0] = 0;
+    }
+  }
+
   /// May hold chunks back if another tile follows, whose steps then call step().
   __device__ __forceinline__ void write(const Sums<kColumns>& sums, Origin tile, bool is_last) {
     const Origin corner{tile.row + 16 * warp_, tile.column, tile.row_class};
-    const RowTerm* terms = shared_.row_terms() + 16 * warp_ + lane() / 4;
-    const RowTerm rows[] = {terms[0], terms[8]};
     if constexpr (kPacksBits<Epilogue>) {
-      write_bits(sums, rows, corner);
+      write_bits(sums, corner);
     } else {
       visit_on_device(typename Epilogue::Outputs{}, product_.out.dtype,
-                      [&]<class Out>(Out) { write_numbers<Out>(sums, rows, corner, is_last); });
+                      [&]<class Out>(Out) { write_numbers<Out>(sums, corner, is_last); });
     }
   }
 
@@ -108,37 +125,29 @@ class TileWriter {
     return reinterpret_cast<const Pack<ColumnTerm, 2>*>(shared_.column_terms())[4 * j + lane() % 4];
   }
 
-  __device__ __forceinline__ void write_bits(const Sums<kColumns>& sums, const RowTerm (&rows)[2],
-                                             Origin corner) const {
-    constexpr int kWords = kColumns / 32;
+  /// Each of the four lanes with the same two rows stores half of one.
+  __device__ __forceinline__ void write_bits(const Sums<kColumns>& sums, Origin corner) const {
     static_assert(kColumns % 32 == 0);
-    uint32_t mine[2][ceil_div(kWords, 4)] = {};
+    constexpr int kWords = ceil_div(kColumns, 64);
+    Pack<uint32_t, kWords> words;
 #pragma unroll
-    for (int i = 0; i < 2 * kWords; ++i) {
-      const int word = i / 2;
-      const int half = i % 2;
-      const uint32_t bits = gpu::gather_signs<4>([&](int byte, int which) {
-        const int j = 4 * word + byte;
-        return epilogue_.margin(static_cast<int32_t>(sums[4 * j + 2 * half + which]), rows[half],
-                                column_pair(j).values[which]);
+    for (int i = 0; i < kWords; ++i) {
+      words.values[i] = gpu::gather_signs([&](int owner, int byte, int which) {
+        const int j = 4 * (owner / 2 * kWords + i) + byte;
+        if (8 * j >= kColumns) return 0;
+        return epilogue_.margin(static_cast<int32_t>(sums[4 * j + owner % 2 * 2 + which]),
+                                rows_[owner % 2], columns_[j].values[which]);
       });
-      if (lane() % 4 == word % 4) mine[half][word / 4] = bits;
     }
+    const int row = corner.row + lane() / 4 + lane() % 2 * 8;
+    const int column = corner.column + lane() % 4 / 2 * 32 * kWords;
     const int end = smaller<int64_t>(product_.b.count, corner.column + kColumns);
-#pragma unroll
-    for (int i = 0; i < 2 * ceil_div(kWords, 4); ++i) {
-      const int row = corner.row + lane() / 4 + i % 2 * 8;
-      const int column = corner.column + 32 * (i / 2 * 4 + lane() % 4);
-      if (row < product_.a.count) {
-        gpu::store_bits(product_.out.row<uint8_t>(row) + column / 8, mine[i % 2][i / 2],
-                        end - column);
-      }
-    }
+    if (row < product_.a.count)
+      gpu::store_bits(product_.out.row<uint8_t>(row) + column / 8, words, end - column);
   }
 
   template <class Out>
-  __device__ __forceinline__ void write_numbers(const Sums<kColumns>& sums,
-                                                const RowTerm (&rows)[2], Origin corner,
+  __device__ __forceinline__ void write_numbers(const Sums<kColumns>& sums, Origin corner,
                                                 bool is_last) {
     constexpr int kWidth = 128 / sizeof(Out);
     constexpr int kChunks = ceil_div(kColumns, kWidth);
@@ -146,7 +155,7 @@ class TileWriter {
     const bool holds = kFirstHeld < kChunks && operands_.stores_by_tma && !is_last;
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      const Chunk chunk = convert<Out>(sums, rows, i * kWidth);
+      const Chunk chunk = convert<Out>(sums, i * kWidth);
       if (i >= kFirstHeld) {
         held_[i - kFirstHeld] = chunk;
         if (holds) continue;
@@ -170,8 +179,7 @@ class TileWriter {
   }
 
   template <class Out>
-  __device__ __forceinline__ Chunk convert(const Sums<kColumns>& sums, const RowTerm (&rows)[2],
-                                           int first_column) const {
+  __device__ __forceinline__ Chunk convert(const Sums<kColumns>& sums, int first_column) const {
     constexpr int kPairs = sizeof(Chunk) / sizeof(Pack<Out, 2>);
     Pack<Out, 2> pairs[kPairs] = {};
 #pragma unroll
@@ -179,7 +187,7 @@ class TileWriter {
       const int j = first_column / 8 + i / 2;
       const auto result = [&]<class As>(As, int which) {
         return epilogue_.template apply<As>(static_cast<int32_t>(sums[4 * j + i % 2 * 2 + which]),
-                                            rows[i % 2], column_pair(j).values[which]);
+                                            rows_[i % 2], column_pair(j).values[which]);
       };
       if constexpr (std::is_class_v<Out>) {
         pairs[i] = round_pair<Out>(result(float{}, 0), result(float{}, 1));
@@ -260,6 +268,9 @@ class TileWriter {
   const Epilogue& epilogue_;
   int warp_;
   int buffer_ = 0;
+
+  RowTerm rows_[2];
+  Pack<ColumnTerm, 2> columns_[kPacksBits<Epilogue> ? kColumns / 8 : 1];
 
   Chunk held_[larger(kMostHeld, 1)] = {};
   int next_held_ = 0;  ///< One bit, the lowest for the last chunk; or none.

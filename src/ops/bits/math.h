@@ -81,10 +81,8 @@ struct ScaledDotEpilogue : DistanceEpilogue {
 /// short.
 struct ThresholdEpilogue : DistanceEpilogue {
   using Outputs = TypeList<bool>;
-  struct ColumnTerm {
-    int32_t sign;
-    int32_t offset;
-  };
+  /// One word, because reading these from shared memory is much of the epilogue's time on a GPU.
+  using ColumnTerm = uint32_t;
 
   PerIndex<int32_t> threshold;
   PerIndex<uint8_t> flip;
@@ -93,12 +91,13 @@ struct ThresholdEpilogue : DistanceEpilogue {
     // Past every dot product, and far from overflowing.
     constexpr int32_t kFar = 1 << 28;
     const int32_t bound = smaller(larger(threshold[n], -kFar), kFar) - DistanceEpilogue::column(n);
-    return flip[n] != 0 ? ColumnTerm{1, -bound} : ColumnTerm{-1, bound - 1};
+    // Adding 2^31 turns the margin's sign over.
+    return (flip[n] != 0 ? 0U : 1U << 31) - bound;
   }
 
   [[nodiscard]] RABBET_HOST_DEVICE int32_t margin(int32_t sum, RowTerm row,
                                                   ColumnTerm column) const {
-    return column.sign * (row + sum_factor * sum) + column.offset;
+    return static_cast<int32_t>(row + sum_factor * sum + column);
   }
 };
 
