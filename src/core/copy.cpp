@@ -64,4 +64,11 @@ void copy(const TensorView& to, const TensorView& from, const Queue& queue) {
   if (to.numel() > 0) RABBET_KERNEL(queue.caps, copy_tiles)(plan_copy(to, from), queue);
 }
 
+void copy_to_scratch(const TensorView& to, const TensorView& from, const Queue& queue) {
+  if (to.numel() == 0) return;
+  CopyPlan plan = plan_copy(to, from);
+  plan.may_pad = plan.rows.to_stride >= round_up(plan.columns.size * plan.unit_bytes, 16);
+  RABBET_KERNEL(queue.caps, copy_tiles)(plan, queue);
+}
+
 }  // namespace rabbet::detail

@@ -27,6 +27,9 @@ struct CopyPlan {
   Axis columns;  ///< The axis along which the destination is densest.
   Axis rows;
   bool transposes;  ///< The source is densest along `rows`.
+  /// What follows a row of `to`, up to a multiple of 16 bytes, may be overwritten. A GPU has to
+  /// read memory that it writes only a part of.
+  bool may_pad;
   int64_t batch_size;
   int batch_axes;
   Axis batch[kMaxDims];
@@ -46,6 +49,9 @@ CopyPlan plan_copy(const TensorView& to, const TensorView& from);
 
 /// The views must not overlap.
 void copy(const TensorView& to, const TensorView& from, const Queue& queue);
+
+/// The same, to scratch that has nothing between its rows to keep.
+void copy_to_scratch(const TensorView& to, const TensorView& from, const Queue& queue);
 
 RABBET_DECLARE_KERNELS(void copy_tiles(const CopyPlan& plan, const Queue& queue);)
 

@@ -144,7 +144,7 @@ size_t Frame::run(FunctionRef<void(const Queue&)> kernels) const {
   check_context(op_, *ctx_, device_, bytes);
   const gpu::DeviceGuard guard(device_);
   const Queue queue{caps_, ctx_->stream};
-  for (const Copy& staged : before_) copy(staged.to, staged.from, queue);
+  for (const Copy& staged : before_) copy_to_scratch(staged.to, staged.from, queue);
   kernels(queue);
   for (const Copy& staged : after_) copy(staged.to, staged.from, queue);
   return bytes;

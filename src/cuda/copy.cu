@@ -6,6 +6,7 @@
 #include "core/dtypes.h"
 #include "core/layout.h"
 #include "cuda/overlap.cuh"
+#include "cuda/pieces.cuh"
 #include "cuda/scalar.cuh"
 
 namespace rabbet::detail::gpu {
@@ -79,30 +80,29 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-/// Rows from anywhere to multiples of 16 bytes, as the products stage them: a thread stores 16
-/// bytes, which it shifts together from aligned words.
+/// Rows from anywhere to multiples of 16 bytes, as the products stage them, a piece to a thread.
+/// `end` is where the last of them in memory ends.
 __global__ void __launch_bounds__(kThreads)
-    align_rows_kernel(const __grid_constant__ CopyPlan plan, int64_t row_bytes) {
+    align_rows_kernel(const __grid_constant__ CopyPlan plan, int64_t row_bytes, const char* end) {
   const auto [row, piece] = divide(global_thread(), ceil_div(row_bytes, 16));
   follow_previous_kernel();
   if (row >= plan.rows.size) return;
   const char* from = plan.from + row * plan.rows.from_stride + 16 * piece;
   char* to = plan.to + row * plan.rows.to_stride + 16 * piece;
-  const int skew = reinterpret_cast<uintptr_t>(from) % 4;
-  const int left = smaller<int64_t>(row_bytes - 16 * piece, 20);
-  if (left < (skew == 0 ? 16 : 20)) {
-    char bytes[16] = {};
-#pragma unroll
-    for (int i = 0; i < 16 && i < left; ++i) bytes[i] = from[i];
-#pragma unroll
-    for (int i = 0; i < 16 && i < left; ++i) to[i] = bytes[i];
+  const int left = smaller<int64_t>(row_bytes - 16 * piece, 16);
+  const uint4 bytes = from + left + kSkewedOverrun <= end ? load_skewed(from, skew_of(from), left)
+                                                          : load_exactly(from, left);
+  if (left == 16 || plan.may_pad) {
+    *reinterpret_cast<uint4*>(to) = bytes;
     return;
   }
-  const auto* aligned = reinterpret_cast<const uint32_t*>(from - skew);
-  const uint32_t words[] = {aligned[0], aligned[1], aligned[2], aligned[3],
-                            skew == 0 ? 0 : aligned[4]};
-  const auto joined = [&](int i) { return __funnelshift_r(words[i], words[i + 1], 8 * skew); };
-  *reinterpret_cast<uint4*>(to) = {joined(0), joined(1), joined(2), joined(3)};
+  // Few stores: each is a request of its own to L2.
+  if ((left & 8) != 0) *reinterpret_cast<uint2*>(to) = {bytes.x, bytes.y};
+  const uint2 eight = (left & 8) != 0 ? uint2{bytes.z, bytes.w} : uint2{bytes.x, bytes.y};
+  if ((left & 4) != 0) *reinterpret_cast<uint32_t*>(to + (left & 8)) = eight.x;
+  const uint32_t four = (left & 4) != 0 ? eight.y : eight.x;
+  if ((left & 2) != 0) *reinterpret_cast<uint16_t*>(to + (left & 12)) = four;
+  if ((left & 1) != 0) to[left - 1] = four >> 8 * (left & 2);
 }
 
 bool only_aligns_rows(const CopyPlan& plan) {
@@ -134,8 +134,10 @@ void copy_tiles(const CopyPlan& plan, const Queue& queue) {
   if (only_aligns_rows(plan)) {
     const int64_t row_bytes = plan.columns.size * plan.unit_bytes;
     const int64_t blocks = ceil_div(plan.rows.size * ceil_div(row_bytes, 16), kThreads);
+    const char* end =
+        plan.from + larger((plan.rows.size - 1) * plan.rows.from_stride, 0) + row_bytes;
     return launch(align_rows_kernel, starting_early({blocks, kThreads}, queue), queue.stream, plan,
-                  row_bytes);
+                  row_bytes, end);
   }
   visit_size(plan.unit_bytes, [&]<class Unit>(Unit) { launch_copy<Unit>(plan, queue); });
 }

@@ -84,6 +84,22 @@ TEST_P(Core, CopiesBetweenAnyLayouts) {
   }
 }
 
+TEST_P(Core, CopyingToAlignedRowsLeavesWhatIsBetweenThem) {
+  constexpr int64_t kRows = 5;
+  constexpr int64_t kPitch = 48;
+  for (int64_t length = 1; length < kPitch; ++length) {
+    const auto source = random_integers<uint8_t>(kRows * length, 1, 255);
+    std::vector<uint8_t> expected(kRows * kPitch);
+    const TensorView target = put(expected);
+    detail::copy({target.data, DType::kUInt8, {kRows, length}, {kPitch, 1}, device},
+                 put(source, {kRows, length}), {detail::device_caps("test", device)});
+    for (int64_t row = 0; row < kRows; ++row) {
+      std::memcpy(&expected[row * kPitch], &source[row * length], length);
+    }
+    ASSERT_EQ(get<uint8_t>(target), expected) << length;
+  }
+}
+
 TEST_P(Core, RefusesABadContextBeforeWriting) {
   const TensorView out = poisoned<float>({2, 2});
   const mhc::SinkhornArgs args{put(std::vector<float>(4), {2, 2}).transposed(), out};

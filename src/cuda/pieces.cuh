@@ -1,0 +1,44 @@
+// Loading a row in pieces of 16 bytes, wherever it starts and ends. `left` is what remains of the
+// row from the piece's start, and may be any number.
+#pragma once
+
+#include "core/layout.h"
+#include "rabbet/detail/launch.cuh"
+
+namespace rabbet::detail::gpu {
+
+__device__ __forceinline__ uint4 load_aligned(const char* piece) {
+  return __ldg(reinterpret_cast<const uint4*>(piece));
+}
+
+/// With zeros past the row's end. Reads nothing outside the row, and is slow.
+__device__ __forceinline__ uint4 load_exactly(const char* piece, int left) {
+  if (left >= 16 && is_aligned(piece, 16)) return load_aligned(piece);
+  uint4 bytes = {};
+#pragma unroll 1
+  for (int i = smaller(left, 16) - 1; i >= 0; --i) {
+    bytes = {bytes.x << 8 | static_cast<uint8_t>(piece[i]), __funnelshift_l(bytes.x, bytes.y, 8),
+             __funnelshift_l(bytes.y, bytes.z, 8), __funnelshift_l(bytes.z, bytes.w, 8)};
+  }
+  return bytes;
+}
+
+/// The bytes after a row that load_skewed may read.
+inline constexpr int kSkewedOverrun = 3;
+
+__device__ __forceinline__ int skew_of(const char* piece) {
+  return reinterpret_cast<uintptr_t>(piece) % 4;
+}
+
+/// Shifted together from the aligned words that hold it, with anything past the row's end.
+__device__ __forceinline__ uint4 load_skewed(const char* piece, int skew, int left) {
+  const auto* aligned = reinterpret_cast<const uint32_t*>(piece - skew);
+  const int end = left > 0 ? skew + smaller(left, 16) : 0;
+  uint32_t words[5];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) words[i] = 4 * i < end ? __ldg(aligned + i) : 0;
+  const auto joined = [&](int i) { return __funnelshift_r(words[i], words[i + 1], 8 * skew); };
+  return {joined(0), joined(1), joined(2), joined(3)};
+}
+
+}  // namespace rabbet::detail::gpu
