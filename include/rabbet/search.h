@@ -35,7 +35,8 @@ struct SearchArgs {
 /// INT32_MAX.
 ///
 /// The CPU reads rows where they lie, at any alignment. On a GPU, rows that do not start at
-/// multiples of 16 bytes are copied first.
+/// multiples of 16 bytes are copied first, unless there are at most 32 queries (and on Hopper at
+/// least 2^19 rows).
 void search(const SearchArgs& args, const Context& ctx);
 
 struct RescoreArgs {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
+#include <tuple>
 
 #include "harness.h"
 #include "ops/search/plan.h"
@@ -13,8 +14,10 @@ namespace {
 RABBET_SUITE(Search);
 
 TEST_P(Search, FindsTheNearestKeptRows) {
-  for (const auto& [q, n, bytes, k] : {detail::SearchShape{1, 1, 1, 3},
+  for (const auto& [q, n, bytes, k] : {std::tuple<int64_t, int64_t, int64_t, int>{1, 1, 1, 3},
                                        {2, 700, 97, 5},
+                                       {3, 130, 2, 4},
+                                       {2, 40000, 32, 3},
                                        {7, 2111, 16, 70},
                                        {130, 300, 144, 1},
                                        {9, 64, 530, 80}}) {
@@ -115,8 +118,9 @@ void expect_within_limits(const SearchShape& shape, const GpuSearchPlan& plan) {
   EXPECT_LE(plan.rounds, GpuSearchPlan::kMostRounds);
   EXPECT_TRUE(std::is_sorted(plan.round_ends, plan.round_ends + plan.rounds));
   EXPECT_EQ(plan.round_ends[plan.rounds - 1], plan.order.count);
-  EXPECT_LE(plan.workers, GpuSearchPlan::kMostWorkers);
-  EXPECT_LE(plan.batch_queries * plan.workers * plan.capacity * sizeof(Key), size_t{512} << 20);
+  const int lists = plan.workers * plan.worker_lists;
+  EXPECT_LE(lists, GpuSearchPlan::kMostWorkers);
+  EXPECT_LE(plan.batch_queries * lists * plan.capacity * sizeof(Key), size_t{512} << 20);
   // A list either has room again once it is cut down, or can never fill.
   const int room = plan.capacity - GpuSearchPlan::kListLanes;
   EXPECT_TRUE(room >= shape.k + (plan.capacity - shape.k) / 4 ||

@@ -228,7 +228,10 @@ def test_ctrl_c_stops_a_long_call_on_the_cpu(rng, threads, count, work):
     np.testing.assert_equal(bits.search(queries, codes, 6), reference(queries, codes, 6))
 
 
-@pytest.mark.parametrize(("q", "width", "k"), [(1024, 128, 10), (900, 208, 3), (300, 48, 200)])
+@pytest.mark.parametrize(
+    ("q", "width", "k"),
+    [(1024, 128, 10), (900, 208, 3), (300, 48, 200), (64, 48, 10), (40, 16, 30)],
+)
 def test_many_tiles_for_each_block(gpu, q, width, k):
     n = 600_000
     generator = torch.Generator("cuda").manual_seed(0)
@@ -246,6 +249,20 @@ def test_many_tiles_for_each_block(gpu, q, width, k):
     for rows in torch.arange(q).split(128):
         keys = (8 * width - (a[rows] @ b.T).long()) // 2 * n + torch.arange(n, device="cuda")
         assert torch.equal(distances[rows].long() * n + ids[rows], keys.topk(k, largest=False)[0])
+
+
+@pytest.mark.parametrize(("q", "width"), [(1, 1), (1, 97), (3, 8), (17, 48), (32, 130)])
+def test_unaligned_codes_are_searched_in_place_for_few_queries(gpu, rng, q, width):
+    n = 2**19 + 66
+    queries, codes = random_codes(rng, q, width), random_codes(rng, n, width)
+    codes[-1] = queries[0]
+    shifted = gpu.put(np.append(np.uint8(255), codes))[1:].reshape(n, width)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    found = bits.search(gpu.put(queries), shifted, 10)
+    assert torch.cuda.max_memory_allocated() - before < n * max(width, 16)
+    for actual, expected in zip(found, bits.search(queries, codes, 10), strict=True):
+        assert_same_bits(gpu.get(actual), expected)
 
 
 @pytest.mark.large

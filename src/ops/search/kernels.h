@@ -18,7 +18,7 @@ struct SearchProblem {
   const uint8_t* mask;  ///< Null to keep every row.
   int k;
   Neighbors out;
-  int workers;
+  int workers;  ///< One that has two lists for a query counts as two.
   int capacity;
   Key* lists;      ///< [query][worker][capacity]
   int32_t* sizes;  ///< [query][worker]
@@ -47,6 +47,7 @@ struct SearchRound {
   int64_t tiles;
   int64_t worker_step;  ///< From one of a worker's tiles to its next.
   int workers;          ///< Those that have a tile.
+  int lists;            ///< Theirs, for each query.
   bool first;           ///< There are no standings yet.
   bool seeds;
   bool last;

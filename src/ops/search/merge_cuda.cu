@@ -137,7 +137,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   const int64_t query = blockIdx.x;
   const int k = problem.k;
   auto [bound, count] = round.first ? Standing{kNoBound, 0} : round.standings[query];
-  const int total = measure_lists(team, problem, round.workers, starts);
+  const int total = measure_lists(team, problem, round.lists, starts);
   Key* best = round.best + query * k;
   for (int i = threadIdx.x; i < count; i += blockDim.x) keys[i] = best[i];
   __syncthreads();
@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   const int pass_keys = kKeysEach * blockDim.x;
   for (int first = 0; first < total; first += pass_keys) {
     Key found[kKeysEach];
-    read_lists(found, problem, starts, round.workers, first, total);
+    read_lists(found, problem, starts, round.lists, first, total);
     int own = 0;
 #pragma unroll
     for (const Key key : found) own += key < bound ? 1 : 0;

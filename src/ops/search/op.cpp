@@ -52,11 +52,11 @@ void check_arguments(const SearchArgs& args) {
 
 /// Gives the problem its lists, for a plan of either kind.
 template <class Plan>
-void take_lists(Frame& frame, const Plan& plan, SearchProblem& problem) {
-  problem.workers = plan.workers;
+void take_lists(Frame& frame, const Plan& plan, int workers, SearchProblem& problem) {
+  problem.workers = workers;
   problem.capacity = plan.capacity;
-  problem.lists = frame.take<Key>(plan.batch_queries * plan.workers * plan.capacity);
-  problem.sizes = frame.take<int32_t>(plan.batch_queries * plan.workers);
+  problem.lists = frame.take<Key>(plan.batch_queries * workers * plan.capacity);
+  problem.sizes = frame.take<int32_t>(plan.batch_queries * workers);
 }
 
 /// Batches run one after another, so that the workspace stops growing with the queries.
@@ -73,7 +73,7 @@ void for_each_batch(const SearchProblem& problem, int64_t batch_queries,
 
 size_t search_on_cpu(Frame& frame, const SearchShape& shape, SearchProblem problem) {
   const CpuSearchPlan plan = plan_cpu_search(shape, num_threads());
-  take_lists(frame, plan, problem);
+  take_lists(frame, plan, plan.workers, problem);
   char* prepared = frame.take<char>(plan.batch_queries * plan.query_bytes);
   return frame.run([&](const Queue& queue) {
     Interruption interruption;
@@ -86,7 +86,7 @@ size_t search_on_cpu(Frame& frame, const SearchShape& shape, SearchProblem probl
 #ifdef RABBET_WITH_CUDA
 size_t search_on_gpu(Frame& frame, const SearchShape& shape, SearchProblem problem) {
   const GpuSearchPlan plan = plan_gpu_search(shape, frame.caps());
-  take_lists(frame, plan, problem);
+  take_lists(frame, plan, plan.workers * plan.worker_lists, problem);
   auto* standings = frame.take<Standing>(plan.batch_queries);
   auto* best = frame.take<Key>(plan.batch_queries * shape.k);
   return frame.run([&](const Queue& queue) {
@@ -99,6 +99,7 @@ size_t search_on_gpu(Frame& frame, const SearchShape& shape, SearchProblem probl
                                 .tiles = end - begin,
                                 .worker_step = plan.order.at(workers),
                                 .workers = workers,
+                                .lists = workers * plan.worker_lists,
                                 .first = first,
                                 .seeds = seeds,
                                 .last = last,
@@ -122,16 +123,16 @@ size_t size_or_run(const SearchArgs& args, const Context* ctx) {
   check_arguments(args);
   Frame frame(kSearch, args.queries.device, ctx);
   if (args.ids.numel() == 0) return frame.run([](const Queue&) {});
-  const int64_t alignment = frame.caps().cuda ? 16 : 1;
   SearchProblem problem{};
-  problem.queries = frame.rows_input(args.queries, alignment);
-  problem.codes = frame.rows_input(args.codes, alignment);
+  problem.queries = frame.rows_input(args.queries, frame.caps().cuda ? 16 : 1);
+  problem.codes = frame.rows_input(
+      args.codes, code_alignment(problem.queries.count, args.codes.shape[0], frame.caps()));
   if (args.mask) problem.mask = static_cast<const uint8_t*>(frame.dense_input(*args.mask));
   problem.k = static_cast<int>(args.k);
   problem.out = {static_cast<int32_t*>(frame.dense_output(args.distances)),
                  static_cast<int64_t*>(frame.dense_output(args.ids))};
   const SearchShape shape{problem.queries.count, problem.codes.count, problem.codes.length,
-                          problem.k};
+                          problem.k, problem.codes.rows_aligned(16)};
 #ifdef RABBET_WITH_CUDA
   if (frame.caps().cuda) return search_on_gpu(frame, shape, problem);
 #endif

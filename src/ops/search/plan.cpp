@@ -18,14 +18,15 @@ ScanLayout lay_out_scan(int group_queries, int blocks) {
   constexpr int kStateBytes = 16;
   constexpr int kBarrierBytes = 256;
   const int query_bytes = group_queries * blocks * ScanLayout::kBlockBytes;
-  const int fixed_bytes = query_bytes + group_queries * kStateBytes + kBarrierBytes;
+  const int state_bytes = larger(group_queries, 2 * ScanLayout::kStepQueries) * kStateBytes;
+  const int fixed_bytes = query_bytes + state_bytes + kBarrierBytes;
   ScanLayout layout{};
   layout.stages =
       (ScanLayout::kMaxSharedBytes - fixed_bytes) / (ScanLayout::kStageBytes + kTermBytes);
   layout.queries_offset = layout.stages * ScanLayout::kStageBytes;
   layout.terms_offset = layout.queries_offset + query_bytes;
   layout.states_offset = layout.terms_offset + layout.stages * kTermBytes;
-  layout.barriers_offset = layout.states_offset + group_queries * kStateBytes;
+  layout.barriers_offset = layout.states_offset + state_bytes;
   layout.shared_bytes = layout.barriers_offset + kBarrierBytes;
   return layout;
 }
@@ -56,6 +57,12 @@ bool divide_for_hopper(const SearchShape& shape, int sm_count, GpuSearchPlan& pl
   plan.group_queries = static_cast<int>(group <= kStep ? kStep : round_up(group, kPair));
   plan.workers = static_cast<int>(sm_count / ceil_div(plan.batch_queries, plan.group_queries));
   plan.layout = lay_out_scan(plan.group_queries, blocks);
+  const int64_t list_bytes =
+      plan.batch_queries * plan.workers * plan.capacity * int64_t{sizeof(Key)};
+  if (plan.group_queries == kStep && shape.bytes <= ScanLayout::kMostBytesInTurns &&
+      2 * list_bytes <= kListBudgetBytes) {
+    plan.worker_lists = 2;
+  }
   return true;
 }
 
@@ -144,11 +151,19 @@ CpuSearchPlan plan_cpu_search(const SearchShape& shape, int threads) {
   return plan;
 }
 
+int64_t code_alignment(int64_t queries, int64_t codes, const DeviceCaps& caps) {
+  // The portable scan reads any rows, but slowly for more than two warps of queries. On Hopper a
+  // small copy costs less than that scan's longer start.
+  const bool in_place =
+      queries <= 2 * GpuSearchPlan::kWarpQueries && (!caps.hopper || codes >= 1 << 19);
+  return caps.cuda && !in_place ? 16 : 1;
+}
+
 GpuSearchPlan plan_gpu_search(const SearchShape& shape, const DeviceCaps& caps) {
   GpuSearchPlan plan{};
   plan.capacity = shape.k + larger(shape.k / 2, 64);
   // TMA takes no empty matrix, and its coordinates have 32 bits.
-  plan.hopper = caps.hopper && shape.bytes > 0 && shape.codes > 0 &&
+  plan.hopper = caps.hopper && shape.aligned && shape.bytes > 0 && shape.codes > 0 &&
                 shape.codes <= INT32_MAX - ScanLayout::kTileRows &&
                 divide_for_hopper(shape, caps.sm_count, plan);
   if (!plan.hopper) divide_for_portable(shape, caps.sm_count, plan);

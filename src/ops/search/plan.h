@@ -18,6 +18,7 @@ struct SearchShape {
   int64_t codes;
   int64_t bytes;
   int k;
+  bool aligned = true;  ///< The codes start at multiples of 16 bytes.
 };
 
 TileOrder spread_order(int64_t tiles);
@@ -49,6 +50,8 @@ struct ScanLayout {
   /// A quarter of a tile's terms, padded so that the four start in different banks.
   static constexpr int kTermPitch = kTileRows / 4 + 4;
   static constexpr int kMaxSharedBytes = 227 * 1024;
+  /// Memory delivers rows up to this long faster than one warpgroup can filter them.
+  static constexpr int kMostBytesInTurns = 64;
 
   int stages;
   int queries_offset;
@@ -75,12 +78,17 @@ struct GpuSearchPlan {
   int group_queries;      ///< A block's on Hopper, and otherwise a warp's.
   int64_t batch_queries;  ///< Those that have lists at one time.
   int workers;            ///< For each group.
-  int capacity;           ///< Of a list.
+  /// 2 where a block's warpgroups have the same queries and take its tiles in turn; otherwise 1.
+  int worker_lists = 1;
+  int capacity;  ///< Of a list.
   TileOrder order;
   int64_t seed_tiles;  ///< 0 when there are too few rows to seed from.
   int rounds;
   int64_t round_ends[kMostRounds];
 };
+
+/// The bytes at whose multiples the codes must start, or else be copied.
+int64_t code_alignment(int64_t queries, int64_t codes, const DeviceCaps& caps);
 
 GpuSearchPlan plan_gpu_search(const SearchShape& shape, const DeviceCaps& caps);
 

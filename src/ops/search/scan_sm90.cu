@@ -6,7 +6,9 @@
 // Warps 1-3    Wait on full[s] and count the bits of its rows, so that the codes are read once.
 //              With a tile's last stage they leave its terms, and they arrive on counted[s].
 // Warps 4-11   One or two warpgroups. For each 64 of their queries they run wgmma over the tile and
-//              filter the result. One has the tensor cores while the other filters.
+//              filter the result. One has the tensor cores while the other filters. With few
+//              queries and short rows, two take the tiles in turn instead, each with lists of its
+//              own.
 //
 // distance = popcount(query) + popcount(code) - 2 popcount(query & code). The first is the query's
 // offset, and the second is in the code's term, with its place in a chain and whether it is masked.
@@ -31,6 +33,7 @@ constexpr int kBlockBytes = ScanLayout::kBlockBytes;
 constexpr int kDepthBytes = 32;  ///< What one instruction takes of a row.
 constexpr int kGroupThreads = 4 * kWarpSize;
 constexpr int kCountingThreads = 3 * kWarpSize;
+static_assert(ScanLayout::kMostBytesInTurns == 2 * kDepthBytes);
 
 using Filter = gpu::Filter<kTileRows / 64>;
 
@@ -64,7 +67,7 @@ struct Slot {
 
 /// kDepth is the instructions that a row takes if it fits in a stage, and otherwise 0. With so few
 /// to a step, the loops of the general case would cost as much as the filter.
-template <int kDepth>
+template <int kDepth, bool kTakesTurns>
 class ScanBlock {
  public:
   // Neighbouring blocks take the same tiles for different queries, so all but one find them in L2.
@@ -79,7 +82,7 @@ class ScanBlock {
     if (thread < scan_.layout.stages) {
       ptx::mbarrier_init(full(thread), 1);
       ptx::mbarrier_init(counted(thread), +kCountingThreads);
-      ptx::mbarrier_init(empty(thread), scan_.warpgroups * kGroupThreads);
+      ptx::mbarrier_init(empty(thread), (kTakesTurns ? 1 : scan_.warpgroups) * kGroupThreads);
     } else if (thread == kWarpSize) {
       ptx::mbarrier_init(queries_full(), 1);
       prefetch_description(scan_.queries);
@@ -116,15 +119,21 @@ class ScanBlock {
   __device__ void count_bits() const {
     constexpr int kRowsEach = ceil_div(kTileRows, kCountingThreads);
     const int thread = threadIdx.x - kWarpSize;
-    const SearchProblem& problem = scan_.problem;
+    const auto row_of = [&](int i) { return (thread + i * kCountingThreads) % kTileRows; };
+    const auto owns = [&](int i) {
+      return i < kTileRows / kCountingThreads || thread + i * kCountingThreads < kTileRows;
+    };
+    const int count = static_cast<int>(scan_.problem.codes.count);
+    const uint8_t* mask = scan_.problem.mask;
     // The mask is read a tile ahead, or its latency would hold up the ring.
     uint32_t ahead[kRowsEach];
     const auto read_mask = [&](int first_row) {
 #pragma unroll
+      for (int i = 0; i < kRowsEach; ++i) ahead[i] = first_row + row_of(i) < count;
+      if (mask == nullptr) return;
+#pragma unroll
       for (int i = 0; i < kRowsEach; ++i) {
-        const int64_t row = int64_t{first_row} + thread + i * kCountingThreads;
-        ahead[i] = row < problem.codes.count;
-        if (ahead[i] != 0 && problem.mask != nullptr) ahead[i] = problem.mask[row];
+        if (ahead[i] != 0) ahead[i] = mask[first_row + row_of(i)];
       }
     };
     bool started = false;
@@ -142,9 +151,13 @@ class ScanBlock {
         wait(full(slot.stage), slot.parity);
 #pragma unroll
         for (int i = 0; i < kRowsEach; ++i) {
-          const int row = thread + i * kCountingThreads;
-          if (row >= kTileRows) continue;
-          counts[i] += count_row(codes_in(slot.stage), row);
+          // With turns these warps set the pace, and a branch would keep a row's loads waiting.
+          if (kTakesTurns || owns(i)) counts[i] += count_row(codes_in(slot.stage), row_of(i));
+        }
+#pragma unroll
+        for (int i = 0; i < kRowsEach; ++i) {
+          const int row = row_of(i);
+          if (!owns(i)) continue;
           terms_in(slot.stage, row / 2 % 4)[row / 8 * 2 + row % 2] =
               counts[i] * kChainRows + Filter::place_of(row);
         }
@@ -157,9 +170,13 @@ class ScanBlock {
   __device__ void multiply_and_filter(int warp) const {
     start_queries(warp);
     const uint64_t first_a =
-        describe_operand(shared_address(queries_at(0, warp / 4 * kStepQueries)));
+        describe_operand(shared_address(queries_at(0, query_of(warp / 4 * kStepQueries))));
+    const int list = kTakesTurns ? 2 * worker_ + warp / 4 : worker_;
+    bool skips = warp < 4;
     Slot start;
     gpu::for_each_tile<int>(scan_.round, worker_, kTileRows, [&](int first_row, int) {
+      skips = !skips;
+      if (kTakesTurns && skips) return advance(start);
       if constexpr (kDepth > 0) wait(counted(start.stage), start.parity);
       Slot slot;
       int last_stage = 0;
@@ -181,7 +198,8 @@ class ScanBlock {
           scores[i] = terms[i / 4 * 2 + i % 2] - 2 * kChainRows * scores[i];
         }
         if (filter.finds_any(scores)) [[unlikely]] {
-          filter.collect(scores, scan_.problem, scan_.problem.list(first_query_ + query, worker_),
+          filter.collect(scores, scan_.problem,
+                         scan_.problem.list(first_query_ + query_of(query), list),
                          scan_.round.seeds);
           // Loading them again leaves their registers to the call above.
           load_terms(terms, last_stage);
@@ -193,8 +211,8 @@ class ScanBlock {
       start = slot;
     });
     for_own_queries(warp, [&](int query) {
-      if (first_query_ + query < scan_.problem.queries.count) {
-        scan_.problem.size(first_query_ + query, worker_) = states()[query].count;
+      if (first_query_ + query_of(query) < scan_.problem.queries.count) {
+        scan_.problem.size(first_query_ + query_of(query), list) = states()[query].count;
       }
     });
   }
@@ -203,13 +221,16 @@ class ScanBlock {
   static constexpr int kStageDepth = kDepth > 0 ? kDepth : kBlockBytes / kDepthBytes;
   using Terms = uint32_t[kTileRows / 4];
 
+  /// Within the group, from the index of its state.
+  __device__ static int query_of(int state) { return kTakesTurns ? state % kStepQueries : state; }
+
   /// Shares a warp's queries among its lanes.
   template <class Function>
   __device__ __forceinline__ void for_own_queries(int warp, const Function& function) const {
     constexpr int kWarpQueries = GpuSearchPlan::kWarpQueries;
     int query = warp * kWarpQueries + lane() % kWarpQueries + lane() / kWarpQueries * step_stride();
 #pragma unroll 1
-    for (; query < scan_.group_queries; query += 2 * step_stride()) function(query);
+    for (; query < scan_.steps * step_stride(); query += 2 * step_stride()) function(query);
     __syncwarp();
   }
 
@@ -219,10 +240,10 @@ class ScanBlock {
       int count = 0;
 #pragma unroll 1
       for (int byte = 0; byte < span(); byte += kBlockBytes) {
-        count += count_row(queries_at(byte, 0), query);
+        count += count_row(queries_at(byte, 0), query_of(query));
       }
       states()[query] =
-          QueryState::starting(scan_.problem, scan_.round, first_query_ + query, count);
+          QueryState::starting(scan_.problem, scan_.round, first_query_ + query_of(query), count);
     });
   }
 
@@ -315,12 +336,12 @@ class ScanBlock {
   int first_query_;
 };
 
-template <int kDepth>
+template <int kDepth, bool kTakesTurns>
 __global__ void __launch_bounds__(3 * kGroupThreads, 1)
     scan_kernel(const __grid_constant__ Scan scan) {
   // The swizzle repeats every 1024 bytes.
   extern __shared__ __align__(1024) char shared[];
-  const ScanBlock<kDepth> block(shared, scan);
+  const ScanBlock<kDepth, kTakesTurns> block(shared, scan);
   block.set_up();
   gpu::follow_previous_kernel();
 
@@ -338,11 +359,18 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
   }
 }
 
+template <int kDepth, bool kTakesTurns = false>
+void launch(const Scan& scan, const gpu::Grid& grid, const Queue& queue) {
+  constexpr auto kKernel = scan_kernel<kDepth, kTakesTurns>;
+  gpu::allow_all_shared_memory<kKernel>(queue.caps);
+  gpu::launch(kKernel, gpu::starting_early(grid, queue), queue.stream, scan);
+}
+
 }  // namespace
 
 void scan(const SearchProblem& problem, const SearchRound& round, const GpuSearchPlan& plan,
           const Queue& queue) {
-  const int warpgroups = plan.group_queries > kStepQueries ? 2 : 1;
+  const int warpgroups = plan.group_queries > kStepQueries ? 2 : plan.worker_lists;
   const int box_bytes = smaller<int64_t>(round_up(problem.codes.length, 16), kBlockBytes);
   const Scan scan{.queries = describe_matrix(problem.queries, kStepQueries),
                   .codes = describe_matrix(problem.codes, kTileRows, box_bytes),
@@ -352,21 +380,18 @@ void scan(const SearchProblem& problem, const SearchRound& round, const GpuSearc
                   .group_queries = plan.group_queries,
                   .groups = static_cast<int>(ceil_div(problem.queries.count, plan.group_queries)),
                   .warpgroups = warpgroups,
-                  .steps = plan.group_queries / (warpgroups * kStepQueries),
+                  .steps = plan.group_queries * plan.worker_lists / (warpgroups * kStepQueries),
                   .span_bytes = static_cast<int>(round_up(problem.codes.length, kBlockBytes)),
                   .box_bytes = box_bytes};
   const int64_t depth = ceil_div(problem.codes.length, kDepthBytes);
   const gpu::Grid grid{.blocks = int64_t{scan.groups} * round.workers,
                        .threads = (1 + scan.warpgroups) * kGroupThreads,
                        .shared_bytes = plan.layout.shared_bytes};
-  const auto launch = [&]<int kDepth>(std::integral_constant<int, kDepth>) {
-    gpu::allow_all_shared_memory<scan_kernel<kDepth>>(queue.caps);
-    gpu::launch(scan_kernel<kDepth>, gpu::starting_early(grid, queue), queue.stream, scan);
-  };
-  if (depth <= 2) return launch(std::integral_constant<int, 2>());
-  if (depth == 3) return launch(std::integral_constant<int, 3>());
-  if (depth == 4) return launch(std::integral_constant<int, 4>());
-  launch(std::integral_constant<int, 0>());
+  if (plan.worker_lists == 2) return launch<2, true>(scan, grid, queue);
+  if (depth <= 2) return launch<2>(scan, grid, queue);
+  if (depth == 3) return launch<3>(scan, grid, queue);
+  if (depth == 4) return launch<4>(scan, grid, queue);
+  launch<0>(scan, grid, queue);
 }
 
 }  // namespace rabbet::detail::sm90
