@@ -106,9 +106,11 @@ def refuse_tangents(op: str, arrays: tuple[Any, ...]) -> None:
 
 def needs_gradient(*arrays: Any) -> bool:
     refuse_tangents("rabbet.sparse", arrays)
-    return torch.is_grad_enabled() and any(
-        isinstance(array, Tensor) and array.requires_grad for array in arrays
-    )
+    # Faster than any() of a generator, on the path of every sparse call.
+    for array in arrays:
+        if isinstance(array, Tensor) and array.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 class _Computed(torch.autograd.Function):

@@ -126,9 +126,11 @@ struct BsrProductPlan {
 
     most_tiles = frame.caps().cuda ? ceil_div(matrix.grid_rows + matrix.room, tile_items) : 0;
     const DType sums = sum_bytes == 8 ? DType::kFloat64 : DType::kFloat32;
-    heads = frame.take_rows(sums, most_tiles * matrix.block_rows, width, 1).data;
-    tails = frame.take_rows(sums, most_tiles * matrix.block_rows, width, 1).data;
-    first_rows = frame.take<int32_t>(most_tiles);
+    // One tile shares no row, and so a small product need not wait for a workspace.
+    const int64_t sharing = most_tiles > 1 ? most_tiles : 0;
+    heads = frame.take_rows(sums, sharing * matrix.block_rows, width, 1).data;
+    tails = frame.take_rows(sums, sharing * matrix.block_rows, width, 1).data;
+    first_rows = frame.take<int32_t>(sharing);
   }
 };
 

@@ -84,6 +84,7 @@ struct Tile {
     const bool is_head = piece.began_earlier && row != last_row;
 
     if (is_head || row == last_row) {
+      if (row == problem.matrix.grid_rows) return;
       static_cast<S*>(is_head ? plan.heads : plan.tails)[index * elements + element] = sum;
     } else {
       using Out = ProductResult<T, S>;
@@ -357,12 +358,15 @@ void multiply_in(const BsrProductProblem& problem, const Queue& queue) {
   }
   if (plan.staged) {
     const auto kernel = staged_kernel_for<T, S>(problem);
-    int resident = 0;
-    check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, kThreads,
-                                                             plan.shared_bytes),
-               "size a grid");
     // The second wave goes to the SMs that end first, which evens out their speeds.
-    const int64_t blocks = smaller<int64_t>(plan.most_tiles, 2 * resident * queue.caps.sm_count);
+    int64_t blocks = plan.most_tiles;
+    if (blocks > 2 * queue.caps.sm_count) {
+      int resident = 0;
+      check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, kThreads,
+                                                               plan.shared_bytes),
+                 "size a grid");
+      blocks = smaller<int64_t>(blocks, 2 * resident * queue.caps.sm_count);
+    }
     launch(kernel, {blocks, kThreads, plan.shared_bytes}, queue.stream, problem);
   } else {
     const int team =
