@@ -120,9 +120,6 @@ class ScanBlock {
     constexpr int kRowsEach = ceil_div(kTileRows, kCountingThreads);
     const int thread = threadIdx.x - kWarpSize;
     const auto row_of = [&](int i) { return (thread + i * kCountingThreads) % kTileRows; };
-    const auto owns = [&](int i) {
-      return i < kTileRows / kCountingThreads || thread + i * kCountingThreads < kTileRows;
-    };
     const int count = static_cast<int>(scan_.problem.codes.count);
     const uint8_t* mask = scan_.problem.mask;
     // The mask is read a tile ahead, or its latency would hold up the ring.
@@ -149,15 +146,18 @@ class ScanBlock {
 #pragma unroll 1
       for (int byte = 0; byte < span(); byte += kBlockBytes, advance(slot)) {
         wait(full(slot.stage), slot.parity);
+        const auto add_row = [&](int i) {
+          counts[i] += count_row(codes_in(slot.stage), row_of(i));
+        };
+        // With turns these warps set the pace, so all their loads go first. Otherwise such a burst
+        // would hold up the warps that filter.
+#pragma unroll
+        for (int i = 0; i < kRowsEach && kTakesTurns; ++i) add_row(i);
 #pragma unroll
         for (int i = 0; i < kRowsEach; ++i) {
-          // With turns these warps set the pace, and a branch would keep a row's loads waiting.
-          if (kTakesTurns || owns(i)) counts[i] += count_row(codes_in(slot.stage), row_of(i));
-        }
-#pragma unroll
-        for (int i = 0; i < kRowsEach; ++i) {
-          const int row = row_of(i);
-          if (!owns(i)) continue;
+          const int row = thread + i * kCountingThreads;
+          if (row >= kTileRows) continue;
+          if constexpr (!kTakesTurns) add_row(i);
           terms_in(slot.stage, row / 2 % 4)[row / 8 * 2 + row % 2] =
               counts[i] * kChainRows + Filter::place_of(row);
         }
