@@ -111,7 +111,8 @@ def check_a_nan_on_one_rank_reaches_all(world):
 def check_a_rank_outside_the_mesh(world):
     mesh = DeviceMesh(world.device, [0])
     param = torch.nn.Parameter(spread([0.0, 0.0], mesh, Shard(0)))
-    param.grad = spread([3.0, 4.0], mesh, Shard(0))
+    # Outside the mesh, detaching moves the empty shard to the CPU, as Parameter has done.
+    param.grad = spread([3.0, 4.0], mesh, Shard(0)).detach()
     rabbet.optim.SGD([param], lr=1).step()
     assert param.to_local().tolist() == ([-3, -4] if world.rank == 0 else [])
     if world.rank == 0:
