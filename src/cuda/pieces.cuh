@@ -1,5 +1,6 @@
 // Loading a row in pieces of 16 bytes, wherever it starts and ends. `left` is what remains of the
-// row from the piece's start, and may be any number.
+// row from the piece's start, and may be any number. The loads are ordinary ones: a kernel that
+// starts early may not promise that its input never changes while it runs.
 #pragma once
 
 #include "core/layout.h"
@@ -8,7 +9,7 @@
 namespace rabbet::detail::gpu {
 
 __device__ __forceinline__ uint4 load_aligned(const char* piece) {
-  return __ldg(reinterpret_cast<const uint4*>(piece));
+  return *reinterpret_cast<const uint4*>(piece);
 }
 
 /// With zeros past the row's end. Reads nothing outside the row, and is slow.
@@ -36,7 +37,7 @@ __device__ __forceinline__ uint4 load_skewed(const char* piece, int skew, int le
   const int end = left > 0 ? skew + smaller(left, 16) : 0;
   uint32_t words[5];
 #pragma unroll
-  for (int i = 0; i < 5; ++i) words[i] = 4 * i < end ? __ldg(aligned + i) : 0;
+  for (int i = 0; i < 5; ++i) words[i] = 4 * i < end ? aligned[i] : 0;
   const auto joined = [&](int i) { return __funnelshift_r(words[i], words[i + 1], 8 * skew); };
   return {joined(0), joined(1), joined(2), joined(3)};
 }
