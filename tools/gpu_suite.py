@@ -5,6 +5,7 @@ CI has no GPU, so the record is the only evidence that the kernels in the tree h
 
 import argparse
 import hashlib
+import itertools
 import json
 import os
 import pathlib
@@ -42,6 +43,8 @@ UNSANITIZED = (
     "whole_gpu",
     "pytorchs_own",
 )
+# A sanitizer reaches its program on one of ten ports, so more than ten cannot share a range.
+FIRST_PORTS = itertools.count(49152, 10)
 
 
 def source_hash() -> str:
@@ -65,6 +68,15 @@ def status() -> str:
     return f"GPU record: `make test-gpu` passed with these CUDA sources on an {record['gpu']}."
 
 
+def sanitized(tool: str, *command: str) -> list[str]:
+    options = ["--error-exitcode=1", "--target-processes=application-only"]
+    options += ["--kernel-name", "kns=rabbet", "--port", str(next(FIRST_PORTS))]
+    # Importing PyTorch on a busy host takes longer than the default wait, and a program that the
+    # sanitizer has given up on never ends.
+    options += ["--launch-timeout", "120", "--kill"]
+    return ["compute-sanitizer", *options, "--tool", tool, *command]
+
+
 def run(cpp_tests: str) -> None:
     gpus = rabbet.info()["devices"][1:]
     if not gpus or gpus[0]["path"] == "unsupported":
@@ -73,15 +85,13 @@ def run(cpp_tests: str) -> None:
     environment = os.environ | {"RABBET_TEST_GPU": "1", "OMP_NUM_THREADS": "2"}
     workers = str(min(os.cpu_count() or 1, 12))
     pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
-    sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--target-processes=application-only"]
-    sanitizer += ["--kernel-name", "kns=rabbet", "--tool"]
     cpp = [cpp_tests, "--gtest_brief=1"]
     on_gpus = "--gtest_filter=*/portable*:*/hopper*"
     if gpus[0]["path"] == "hopper":
         # The layer's portable path has no kernel of its own, and racecheck takes a minute on it.
         on_gpus += "-MhcLayer.*/portable"
     # The sanitizer hangs on pytest-xdist, so each file gets a process of its own instead.
-    small = [*sanitizer, "memcheck", *pytest, "-m", "gpu and not large", "-k"]
+    small = [*pytest, "-m", "gpu and not large", "-k"]
     small += [f"torch and not ({' or '.join(UNSANITIZED)})"]
     # Without PyTorch's pool each tensor is its own allocation, whose edges memcheck can see.
     exposed = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "RABBET_TEST_EXAMPLES": "6"}
@@ -89,8 +99,8 @@ def run(cpp_tests: str) -> None:
         "C++ tests": ([cpp], {}),
         "Python tests": ([[*pytest, "-n", workers, "-m", "gpu and not hub", "tests/python"]], {}),
         f"{', '.join(TOOLS)} on the C++ tests; memcheck on the Python tests": (
-            [[*sanitizer, tool, *cpp, on_gpus] for tool in TOOLS]
-            + [[*small, f"tests/python/test_{name}.py"] for name in KERNEL_TESTS],
+            [sanitized(tool, *cpp, on_gpus) for tool in TOOLS]
+            + [sanitized("memcheck", *small, f"tests/python/test_{n}.py") for n in KERNEL_TESTS],
             exposed,
         ),
     }
