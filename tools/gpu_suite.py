@@ -95,9 +95,13 @@ def run(cpp_tests: str) -> None:
     small += [f"torch and not ({' or '.join(UNSANITIZED)})"]
     # Without PyTorch's pool each tensor is its own allocation, whose edges memcheck can see.
     exposed = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "RABBET_TEST_EXAMPLES": "6"}
+    # These skip when too little GPU memory is free, so they run with nothing beside them.
+    largest = "tests/python/test_large.py"
+    others = ["-n", workers, "--ignore", largest, "tests/python"]
     steps: dict[str, tuple[list[list[str]], dict[str, str]]] = {
         "C++ tests": ([cpp], {}),
-        "Python tests": ([[*pytest, "-n", workers, "-m", "gpu and not hub", "tests/python"]], {}),
+        "Python tests": ([[*pytest, "-m", "gpu and not hub", *others]], {}),
+        "Python tests past 2^31 elements": ([[*pytest, "-m", "gpu", largest]], {}),
         f"{', '.join(TOOLS)} on the C++ tests; memcheck on the Python tests": (
             [sanitized(tool, *cpp, on_gpus) for tool in TOOLS]
             + [sanitized("memcheck", *small, f"tests/python/test_{n}.py") for n in KERNEL_TESTS],

@@ -16,12 +16,21 @@ def device(torch_device):
     torch.cuda.empty_cache()
 
 
-@pytest.fixture
-def roomy_gpu(gpu):
-    if torch.cuda.mem_get_info()[0] < 24 * 2**30:
-        pytest.skip("needs 24 GiB of GPU memory")
+def gpu_with(gibibytes):
+    if torch.cuda.mem_get_info()[0] < gibibytes * 2**30:
+        pytest.skip(f"needs {gibibytes} GiB of GPU memory")
     yield "cuda"
     torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def roomy_gpu(gpu):
+    yield from gpu_with(24)
+
+
+@pytest.fixture
+def roomier_gpu(gpu):
+    yield from gpu_with(34)
 
 
 def extremes(tensor):
@@ -53,3 +62,10 @@ def test_products_sinkhorn_and_staging(roomy_gpu):
     q, scale, _ = rabbet.quant.quantize(out.T)
     assert (q[-1, -1].item(), extremes(scale)) == (round(43 / 99 * 127), [scale[0].item()] * 2)
     assert extremes(rabbet.mhc.sinkhorn(out.view(-1, 4, 4))) == [0.25, 0.25]
+
+
+def test_search_ids(roomier_gpu):
+    n = 2**31 + 300
+    codes = torch.ones((n, 16), dtype=torch.uint8, device=roomier_gpu)
+    codes[-2] = 0
+    assert [x.tolist() for x in rabbet.bits.search(codes[-2], codes, 2)] == [[0, 16], [n - 2, 0]]

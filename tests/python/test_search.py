@@ -265,18 +265,6 @@ def test_unaligned_codes_are_searched_in_place_for_few_queries(gpu, rng, q, widt
         assert_same_bits(gpu.get(actual), expected)
 
 
-@pytest.mark.large
-def test_ids_past_int32(gpu):
-    n = 2**31 + 300
-    if torch.cuda.mem_get_info()[0] < 17 * n:
-        pytest.skip("needs 34 GiB of GPU memory")
-    codes = torch.ones((n, 16), dtype=torch.uint8, device="cuda")
-    codes[-2] = 0
-    assert [x.tolist() for x in bits.search(codes[-2], codes, 2)] == [[0, 16], [n - 2, 0]]
-    del codes
-    torch.cuda.empty_cache()
-
-
 def zeros(shape, dtype="uint8"):
     return np.zeros(shape, dtype)
 
