@@ -5,6 +5,7 @@ and run this file with that name as its argument.
 """
 
 import dataclasses
+import importlib
 import pathlib
 import sys
 from collections.abc import Callable
@@ -49,6 +50,21 @@ class Optimizer:
         return [param.detach() for param in params]
 
 
+class WholeOptimizer(Optimizer):
+    def store(self, _path):
+        params, optimizer = self.start([values(*s, dtype=self.dtype) for s in [(3, 5), (7,)]])
+        optimizer.step()
+        return params, optimizer
+
+    def resume(self, stored, _path):
+        params, optimizer = stored
+        assert type(optimizer) is getattr(rabbet.optim, self.name)
+        for param in params:
+            param.grad = values(*param.shape, dtype=self.dtype)
+        optimizer.step()
+        return [param.detach() for param in params], optimizer.state_dict()["state"]
+
+
 @dataclasses.dataclass
 class Module:
     make: Callable
@@ -81,6 +97,59 @@ class Sparse:
         return [torch.as_tensor(m.T.to_dense()) for m in [plan.assemble(np.ones(4)), *matrices]]
 
 
+class Solved:
+    def store(self, _path):
+        plan = rabbet.sparse.plan_elements(torch.tensor([[0, 1], [1, 2]]), 3)
+        stiffness = torch.tensor([[2.0, -1], [-1, 2]], dtype=torch.float64).expand(2, 2, 2)
+        return plan, rabbet.sparse.cg(plan.assemble(stiffness), values(3, dtype=torch.float64))
+
+    def resume(self, stored, _path):
+        plan, result = stored
+        return plan.assemble(values(2, 2, 2)).to_dense(), result._asdict()
+
+
+class PatchedLayers:
+    """Only rabbet's parts are run: transformers does not promise that its own pickles work."""
+
+    def store(self, _path):
+        models = tiny_models.deepseek().model, tiny_models.glm()
+        for model in models:
+            rabbet.hf.patch_mhc(model)
+        return [model.layers[0] for model in models]
+
+    @torch.no_grad()
+    def resume(self, stored, _path):
+        assert {type(layer).__module__ for layer in stored} == {"rabbet.hf._mhc_layers"}
+        gates = [layer.attn_hc(values(1, 3, 4, 32)) for layer in stored]
+        return gates, [rabbet.hf.unpatch_mhc(layer) for layer in stored]
+
+
+class QuantizedModel:
+    def store(self, _path):
+        model = tiny_models.make("llama", num_hidden_layers=1)
+        rabbet.hf.quantize_model(model)
+        return model
+
+    @torch.no_grad()
+    def resume(self, stored, _path):
+        layers = map(stored.get_submodule, tiny_models.int8_names(stored))
+        return [layer(values(2, layer.in_features)) for layer in layers]
+
+
+class Functions:
+    """A pickle names a function by its module, as when a user's layer holds one."""
+
+    def store(self, _path):
+        families = ["bits", "distributed", "foreach", "hf", "mhc", "nn", "quant", "sparse"]
+        modules = [rabbet, *(getattr(rabbet, name) for name in families)]
+        named = {(m.__name__, name): getattr(m, name) for m in modules for name in m.__all__}
+        return {key: value for key, value in named.items() if callable(value)}
+
+    def resume(self, stored, _path):
+        modules = {module: importlib.import_module(module) for module, _ in stored}
+        return [value is getattr(modules[module], name) for (module, name), value in stored.items()]
+
+
 class Folder:
     def store(self, path):
         model = tiny_models.make("llama")
@@ -111,6 +180,15 @@ ENTRIES = {
     "frozen_binary": Module(frozen_network, values(4, 12)),
     "sparse": Sparse(),
     "w8a8": Folder(),
+    "whole_adamw": WholeOptimizer(
+        "AdamW", {"precision": "master", "ema_decay": 0.9, "max_grad_norm": 1.0}, torch.bfloat16
+    ),
+    "whole_adam": WholeOptimizer("Adam", {"precision": "stochastic", "seed": 3}, torch.bfloat16),
+    "whole_sgd": WholeOptimizer("SGD", {"momentum": 0.9, "nesterov": True}),
+    "solved": Solved(),
+    "patched_layers": PatchedLayers(),
+    "quantized_model": QuantizedModel(),
+    "functions": Functions(),
 }
 
 

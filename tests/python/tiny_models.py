@@ -29,6 +29,51 @@ def make(family, device="cpu", dtype=torch.float32, **overrides):
     return model.to(device).eval()
 
 
+SMALL = {
+    "vocab_size": 50,
+    "hidden_size": 32,
+    "moe_intermediate_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "q_lora_rank": 16,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "index_n_heads": 2,
+    "index_head_dim": 16,
+    "index_topk": 16,
+    "pad_token_id": None,
+    "initializer_range": 0.1,
+    "hc_sinkhorn_iters": 3,
+    "hc_eps": 0.01,
+    "rms_norm_eps": 0.003,
+}
+
+
+def deepseek(**options):
+    torch.manual_seed(0)
+    own = {"head_dim": 16, "o_groups": 2, "o_lora_rank": 8, "mlp_layer_types": ["hash_moe", "moe"]}
+    return transformers.DeepseekV4ForCausalLM(
+        transformers.DeepseekV4Config(**SMALL, **own, **options)
+    )
+
+
+def glm():
+    torch.manual_seed(0)
+    config = transformers.Glm5NextTextConfig(
+        **SMALL,
+        layer_types=["linear_attention", "deepseek_sparse_attention"],
+        num_key_value_heads=2,
+        intermediate_size=16,
+        kv_lora_rank=16,
+        v_head_dim=16,
+        qk_nope_head_dim=16,
+        linear_head_dim=16,
+        linear_num_heads=2,
+        index_kpool=4,
+    )
+    return transformers.Glm5NextTextModel(config)
+
+
 @torch.no_grad()
 def logits(model):
     return model(IDS.to(model.device)).logits
