@@ -6,6 +6,7 @@ include(CheckLanguage)
 include(GNUInstallDirs)
 
 set(RABBET_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO for when nvcc is found")
+set(RABBET_GPUS all CACHE STRING "The GPUs to build for: all, or compute capabilities such as 86,90")
 option(RABBET_PYTHON "Build the Python module" OFF)
 option(RABBET_TESTS "Build the C++ tests" OFF)
 option(RABBET_WERROR "Treat warnings as errors" OFF)
@@ -20,7 +21,16 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+find_program(RABBET_CCACHE ccache)
+if(RABBET_CCACHE AND PROJECT_IS_TOP_LEVEL AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  # With paths relative to the source, a second checkout finds what the first one compiled.
+  set(CMAKE_CXX_COMPILER_LAUNCHER
+    ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${RABBET_CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+endif()
+
 include(cmake/Cuda.cmake)
+include(cmake/InstructionSets.cmake)
 include(cmake/Kernels.cmake)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
@@ -37,15 +47,20 @@ target_include_directories(rabbet PUBLIC
 target_link_libraries(rabbet PRIVATE OpenMP::OpenMP_CXX)
 rabbet_internal(rabbet)
 
-rabbet_cpu_kernels("${rabbet_isas}" ${rabbet_CPU_sources})
-if(avx512 IN_LIST rabbet_isas)
-  rabbet_cpu_kernels(amx ${rabbet_AMX_sources})
-endif()
+foreach(isa IN LISTS rabbet_isas)
+  rabbet_cpu_kernels(${isa})
+endforeach()
 
 if(RABBET_WITH_CUDA)
   rabbet_gpu_kernels(portable ${rabbet_PORTABLE_sources})
   rabbet_gpu_kernels(overlapping ${rabbet_OVERLAPPING_sources})
-  rabbet_gpu_kernels(hopper ${rabbet_HOPPER_sources})
+  if(RABBET_WITH_HOPPER)
+    rabbet_gpu_kernels(hopper ${rabbet_HOPPER_sources})
+  endif()
+  if(NOT RABBET_GPUS STREQUAL "all")
+    set_source_files_properties(src/core/runtime.cpp PROPERTIES
+      COMPILE_DEFINITIONS RABBET_GPUS=${RABBET_GPUS})
+  endif()
   target_link_libraries(rabbet PRIVATE CUDA::cudart_static)
 else()
   target_sources(rabbet PRIVATE src/cuda/no_device.cpp)

@@ -18,7 +18,7 @@ FAMILIES = {
     "bits": "1-bit products",
     "search": "Search",
     "sparse": "Sparse",
-    "lists": "Lists and optimizers",
+    "foreach": "Lists and optimizers",
     "host": "Host time of a call",
 }
 

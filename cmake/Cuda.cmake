@@ -1,4 +1,4 @@
-# Decides whether the GPU kernels are built, and sets RABBET_WITH_CUDA.
+# Decides whether the GPU kernels are built (RABBET_WITH_CUDA), and for which GPUs.
 set(RABBET_WITH_CUDA OFF)
 set(oldest_nvcc 13.0)
 
@@ -20,3 +20,36 @@ if(RABBET_CUDA)
     message(FATAL_ERROR "RABBET_CUDA is ${RABBET_CUDA}, but no nvcc ${oldest_nvcc} or later was found.")
   endif()
 endif()
+
+# There are three kinds of GPU code. Portable code is written for sm_80, and so is compiled once and
+# only assembled for each GPU. Overlapping code uses what sm_90 adds where it can, and so is compiled
+# twice. Hopper code runs on sm_90 alone.
+if(NOT RABBET_WITH_CUDA)
+  return()
+elseif(RABBET_GPUS STREQUAL "all")
+  # sm_80 code also runs on the other 8.x GPUs, and the driver compiles the PTX for those after sm_90.
+  set(targets sm_80 sm_90 compute_80)
+elseif(RABBET_GPUS MATCHES "^[0-9]+(,[0-9]+)*$")
+  string(REPLACE "," ";" targets ${RABBET_GPUS})
+  list(REMOVE_DUPLICATES targets)
+  list(TRANSFORM targets PREPEND sm_)
+else()
+  message(FATAL_ERROR
+    "RABBET_GPUS is '${RABBET_GPUS}'; expected all, or compute capabilities such as 86,90.")
+endif()
+
+function(rabbet_gencode variable architecture)
+  if(ARGN)
+    list(JOIN ARGN "," codes)
+    set(${variable} ${${variable}} "--generate-code=arch=${architecture},code=[${codes}]" PARENT_SCOPE)
+  endif()
+endfunction()
+
+rabbet_gencode(rabbet_gencode_portable compute_80 ${targets})
+if(sm_90 IN_LIST targets)
+  set(RABBET_WITH_HOPPER ON)
+  list(REMOVE_ITEM targets sm_90)
+  rabbet_gencode(rabbet_gencode_overlapping compute_90 sm_90)
+  rabbet_gencode(rabbet_gencode_hopper compute_90a sm_90a)
+endif()
+rabbet_gencode(rabbet_gencode_overlapping compute_80 ${targets})

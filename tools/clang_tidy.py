@@ -25,7 +25,7 @@ def commands_by_file(build: pathlib.Path) -> dict[str, dict[str, str]]:
         if str(file) not in commands or "RABBET_TARGET=avx2" in entry["command"]:
             commands[str(file)] = entry
     for name in OTHER_FILES:
-        command = f"c++ -std=c++20 -Iinclude -Isrc -c {name}"
+        command = f"c++ -std=c++20 -Iinclude -Isrc -I{build}/generated -c {name}"
         entry = {"directory": str(ROOT), "file": str(ROOT / name), "command": command}
         commands.setdefault(entry["file"], entry)
     return commands

@@ -31,7 +31,7 @@ struct DeviceInfo {
   Device device;
   std::string name;
   /// The CPU's is cpu_isa(). A GPU's is "hopper", "portable" (also under
-  /// RABBET_CUDA_PATH=portable) or "unsupported" (older than sm_80).
+  /// RABBET_CUDA_PATH=portable) or "unsupported" (older than sm_80, or left out of RABBET_GPUS).
   std::string path;
 };
 

@@ -2,6 +2,7 @@ from types import ModuleType
 from typing import Any
 
 DTYPE_NAMES: tuple[str, ...]
+ISA_NAMES: tuple[str, ...]
 
 def version() -> str: ...
 def cpu_isa() -> str: ...

@@ -5,11 +5,13 @@ need PyTorch, and `hf` needs transformers too; these load on first use.
 """
 
 import importlib
+import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from rabbet import _C, _torch_hook, bits, foreach, mhc, quant, sparse
-from rabbet._runtime import info, set_num_threads
+from rabbet import _C, bits, foreach, mhc, quant, sparse
+from rabbet._core.runtime import info, set_num_threads
+from rabbet._torch import hook as _torch_hook
 
 if TYPE_CHECKING:
     from rabbet import distributed as distributed
@@ -28,5 +30,9 @@ def __getattr__(name: str) -> ModuleType:
         return importlib.import_module(f"rabbet.{name}")
     raise AttributeError(f"module 'rabbet' has no attribute {name!r}")
 
+
+# Pickles name a function by its module, and these two modules have moved.
+sys.modules["rabbet._search"] = bits
+sys.modules["rabbet._runtime"] = sys.modules[__name__]
 
 _torch_hook.install()

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from rabbet import _C, _frameworks
+from rabbet import _C
+from rabbet._core import arrays as _arrays
 from rabbet._mhc_autograd import call as call_mhc  # noqa: F401
 from rabbet._torch_library import ops as ops
 
@@ -46,7 +47,7 @@ def _allocator(device: str) -> Any:
 _C.register_torch(torch, _allocator("cpu"), _allocator("cuda"))
 
 
-def as_dtype(op: str, name: str, dtype: _frameworks.DTypeLike) -> torch.dtype:
+def as_dtype(op: str, name: str, dtype: _arrays.DTypeLike) -> torch.dtype:
     if isinstance(dtype, torch.dtype):
         return dtype
     named = isinstance(dtype, str) and dtype in _NAMED_DTYPES
@@ -56,8 +57,8 @@ def as_dtype(op: str, name: str, dtype: _frameworks.DTypeLike) -> torch.dtype:
     return found  # type: ignore[no-any-return]
 
 
-def _spelled_dtype(dtype: _frameworks.DTypeLike) -> Any:
-    code = _frameworks.dtype_code(dtype)
+def _spelled_dtype(dtype: _arrays.DTypeLike) -> Any:
+    code = _arrays.dtype_code(dtype)
     return None if code < 0 else _DTYPES[code]
 
 

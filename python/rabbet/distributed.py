@@ -8,8 +8,10 @@ import zlib as _zlib
 
 import numpy as _np
 
-from rabbet import _frameworks, _search, _torch_hook
-from rabbet._frameworks import Array as _Array
+from rabbet._core import arrays as _arrays
+from rabbet._core.arrays import Array as _Array
+from rabbet._torch import hook as _torch_hook
+from rabbet.bits import _search
 
 _torch_hook.require_torch("rabbet.distributed")
 
@@ -101,11 +103,11 @@ def search(
     compares = not (_torch.cuda.is_initialized() and _torch.cuda.is_current_stream_capturing())
     try:
         found = _search.search(queries, codes, k, mask=mask)
-        distances, ids = (x if _frameworks.is_tensor(x) else _from_dlpack(x) for x in found)
+        distances, ids = (x if _arrays.is_tensor(x) else _from_dlpack(x) for x in found)
         carrier = _carrier(ids.device, group)
         count = len(_familiar(codes))
         if compares:
-            checksum = _zlib.crc32(_frameworks.to_numpy(_familiar(queries)).tobytes())
+            checksum = _zlib.crc32(_arrays.to_numpy(_familiar(queries)).tobytes())
     except Exception:
         if compares:
             _exchange([1] * len(_FIELDS), group)
@@ -126,6 +128,6 @@ def search(
     # Candidates stand in rank order, so a stable sort leaves ties to the smaller id.
     nearest, order = by_query(all_distances.int()).sort(stable=True)
     return (
-        _frameworks.move_beside(nearest[..., :k].contiguous(), found[0]),
-        _frameworks.move_beside(by_query(all_ids).gather(-1, order[..., :k]), found[1]),
+        _arrays.move_beside(nearest[..., :k].contiguous(), found[0]),
+        _arrays.move_beside(by_query(all_ids).gather(-1, order[..., :k]), found[1]),
     )

@@ -3,17 +3,28 @@
 
 #include <cstdint>
 
+#include "instruction_sets.h"
 #include "rabbet/tensor.h"
 
 namespace rabbet::detail {
 
-enum class Isa : uint8_t { kBaseline, kAvx2, kAvx512, kAmx };
+/// The instruction sets of cmake/InstructionSets.cmake, by their names there.
+#define RABBET_ISA_ENUMERATOR(isa, ...) isa,
+// NOLINTNEXTLINE(readability-identifier-naming): each is also the name of a namespace
+enum class Isa : uint8_t { RABBET_INSTRUCTION_SETS(RABBET_ISA_ENUMERATOR, ) };
+
+/// Whether the sm_90a kernels are in this build. Call them under `if constexpr` of this.
+#ifdef RABBET_WITH_HOPPER
+inline constexpr bool kBuiltForHopper = true;
+#else
+inline constexpr bool kBuiltForHopper = false;
+#endif
 
 /// What a plan may know of the machine.
 struct DeviceCaps {
   bool cuda = false;
-  Isa isa = Isa::kBaseline;  ///< On the CPU.
-  bool hopper = false;       ///< The sm_90a kernels run here and are not turned off.
+  Isa isa = Isa::baseline;  ///< On the CPU.
+  bool hopper = false;      ///< The sm_90a kernels run here and are not turned off.
   int sm_count = 0;
   int index = 0;
 };
@@ -32,16 +43,11 @@ void limit_paths(const char* cpu_isa, const char* cuda_path);
 
 }  // namespace rabbet::detail
 
-#define RABBET_DECLARE_CPU_KERNELS(...) \
-  namespace baseline {                  \
-  __VA_ARGS__                           \
-  }                                     \
-  namespace avx2 {                      \
-  __VA_ARGS__                           \
-  }                                     \
-  namespace avx512 {                    \
-  __VA_ARGS__                           \
+#define RABBET_DECLARE_FOR_ISA(isa, extends, kernels, supported, ...) \
+  namespace isa {                                                     \
+  __VA_ARGS__                                                         \
   }
+#define RABBET_DECLARE_CPU_KERNELS(...) RABBET_INSTRUCTION_SETS(RABBET_DECLARE_FOR_ISA, __VA_ARGS__)
 
 /// Use inside rabbet::detail.
 #define RABBET_DECLARE_KERNELS(...)       \
@@ -51,14 +57,10 @@ void limit_paths(const char* cpu_isa, const char* cuda_path);
   }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `name` follows a scope operator
-#ifdef RABBET_WITH_X86
-#define RABBET_CPU_KERNEL(caps, name)                                        \
-  ((caps).isa >= rabbet::detail::Isa::kAvx512 ? rabbet::detail::avx512::name \
-   : (caps).isa == rabbet::detail::Isa::kAvx2 ? rabbet::detail::avx2::name   \
-                                              : rabbet::detail::baseline::name)
-#else
-#define RABBET_CPU_KERNEL(caps, name) rabbet::detail::baseline::name
-#endif
+#define RABBET_KERNEL_IF_ISA(set, extends, kernels, supported, caps, name) \
+  (caps).isa == rabbet::detail::Isa::set ? rabbet::detail::kernels::name:
+#define RABBET_CPU_KERNEL(caps, name) \
+  (RABBET_INSTRUCTION_SETS(RABBET_KERNEL_IF_ISA, caps, name) rabbet::detail::baseline::name)
 
 /// The function `name` of the back end that `caps` describes.
 #ifdef RABBET_WITH_CUDA

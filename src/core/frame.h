@@ -91,3 +91,15 @@ class Frame {
 void check_context(const char* op, const Context& ctx, Device device, size_t workspace_bytes);
 
 }  // namespace rabbet::detail
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names and types
+/// Defines an operator's two public functions from one `size_t body(args, const Context*)`, which
+/// is given a null context when only the size of the workspace is wanted.
+#define RABBET_DEFINE_PAIR(function, workspace_function, Args, body)          \
+  size_t workspace_function(const Args& args) { return body(args, nullptr); } \
+  void function(const Args& args, const Context& ctx) { body(args, &ctx); }
+
+/// The usual pair: `name` and `name_workspace`, from an overload of `size_or_run`.
+#define RABBET_DEFINE_OPERATOR(name, Args) \
+  RABBET_DEFINE_PAIR(name, name##_workspace, Args, size_or_run)
+// NOLINTEND(bugprone-macro-parentheses)

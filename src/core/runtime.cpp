@@ -1,5 +1,6 @@
 #include "rabbet/runtime.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <string_view>
@@ -12,16 +13,17 @@ namespace rabbet {
 namespace detail {
 namespace {
 
-constexpr const char* kIsaNames[] = {"baseline", "avx2", "avx512", "amx"};
-
 Isa capped_isa(const char* limit) {
   const std::string_view name = limit == nullptr ? "" : limit;
-  if (name.empty()) return cpu::best_isa(Isa::kAmx);
-  for (size_t i = 0; i < std::size(kIsaNames); ++i) {
-    if (name == kIsaNames[i]) return cpu::best_isa(static_cast<Isa>(i));
+  if (name.empty()) return cpu::best_isa();
+  const auto names = cpu::isa_names();
+  std::string expected;
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (name == names[i]) return cpu::best_isa(static_cast<Isa>(i));
+    if (i > 0) expected += i + 1 == names.size() ? " or " : ", ";
+    expected += names[i];
   }
-  throw ValueError("rabbet", "RABBET_CPU_ISA is '", name,
-                   "'; expected baseline, avx2, avx512 or amx.");
+  throw ValueError("rabbet", "RABBET_CPU_ISA is '", name, "'; expected ", expected, ".");
 }
 
 bool allows_hopper(const char* limit) {
@@ -43,6 +45,16 @@ std::atomic<bool>& hopper_allowed() {
 
 bool runs_hopper(const gpu::Properties& gpu) {
   return gpu.compute_capability == 90 && hopper_allowed();
+}
+
+/// RABBET_GPUS lists the compute capabilities of a build that is not for all of them.
+bool has_kernels_for([[maybe_unused]] const gpu::Properties& gpu) {
+#ifdef RABBET_GPUS
+  constexpr int kBuilt[] = {RABBET_GPUS};
+  return std::ranges::count(kBuilt, gpu.compute_capability) > 0;
+#else
+  return true;
+#endif
 }
 
 }  // namespace
@@ -69,6 +81,11 @@ DeviceCaps device_caps(const char* op, Device device) {
     throw ValueError(op, device, " is sm_", gpu.compute_capability, "; expected sm_",
                      gpu::kOldestComputeCapability, " or later.");
   }
+  if (!has_kernels_for(gpu)) {
+    throw ValueError(op, device, " is sm_", gpu.compute_capability,
+                     ", but this rabbet was built for other GPUs; install it again with that one "
+                     "in RABBET_GPUS, or without that option.");
+  }
   return {
       .cuda = true, .hopper = runs_hopper(gpu), .sm_count = gpu.sm_count, .index = device.index};
 }
@@ -77,7 +94,9 @@ DeviceCaps device_caps(const char* op, Device device) {
 
 const char* version() { return RABBET_VERSION; }
 
-const char* cpu_isa() { return detail::kIsaNames[static_cast<int>(detail::isa_in_use().load())]; }
+const char* cpu_isa() {
+  return detail::cpu::isa_names()[static_cast<int>(detail::isa_in_use().load())];
+}
 
 bool cuda_built() {
 #ifdef RABBET_WITH_CUDA
@@ -92,7 +111,10 @@ std::vector<DeviceInfo> devices() {
   int index = 0;
   for (const auto& gpu : detail::gpu::all_properties()) {
     const char* path = detail::runs_hopper(gpu) ? "hopper" : "portable";
-    if (gpu.compute_capability < detail::gpu::kOldestComputeCapability) path = "unsupported";
+    if (gpu.compute_capability < detail::gpu::kOldestComputeCapability ||
+        !detail::has_kernels_for(gpu)) {
+      path = "unsupported";
+    }
     found.push_back({Device::cuda(index++), gpu.name, path});
   }
   return found;

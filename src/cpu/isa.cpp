@@ -1,48 +1,55 @@
 #include "cpu/isa.h"
 
-#ifdef RABBET_WITH_X86
+#ifdef __x86_64__
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 #endif
 
 namespace rabbet::detail::cpu {
-
-#ifdef RABBET_WITH_X86
-
 namespace {
 
-/// Linux saves AMX's registers only for a process that has asked.
-bool enable_amx() {
-#ifdef __linux__
-  constexpr unsigned kTileAndInt8 = 3U << 24;
+#define RABBET_ISA_NAME(isa, ...) #isa,
+constexpr const char* kNames[] = {RABBET_INSTRUCTION_SETS(RABBET_ISA_NAME, )};
+
+#define RABBET_ISA_EXTENDED(isa, extends, ...) Isa::extends,
+constexpr Isa kExtended[] = {RABBET_INSTRUCTION_SETS(RABBET_ISA_EXTENDED, )};
+
+/// Linux saves AMX's registers only for a process that has asked it to.
+bool system_allows([[maybe_unused]] Isa isa) {
+#if defined(__x86_64__) && defined(__linux__)
   constexpr int kRequestPermission = 0x1023;
   constexpr int kTileData = 18;
-  unsigned unused = 0;
-  unsigned features = 0;
-  __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
-  return (features & kTileAndInt8) == kTileAndInt8 &&
-         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-#else
-  return false;
+  if (isa == Isa::amx) return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #endif
+  return true;
+}
+
+bool is_supported(Isa isa) {
+#ifdef __x86_64__
+  __builtin_cpu_init();
+#endif
+#define RABBET_ISA_SUPPORTED(isa, extends, kernels, supported, ...) supported,
+  const bool has_features[] = {RABBET_INSTRUCTION_SETS(RABBET_ISA_SUPPORTED, )};
+  return has_features[static_cast<int>(isa)] && system_allows(isa);
 }
 
 }  // namespace
 
-// Keep in step with the flags in cmake/Kernels.cmake. Every processor with AVX2 has F16C.
-Isa best_isa(Isa cap) {
-  __builtin_cpu_init();
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-                      __builtin_cpu_supports("avx512vnni") &&
-                      __builtin_cpu_supports("avx512vpopcntdq");
-  if (!avx2 || cap == Isa::kBaseline) return Isa::kBaseline;
-  if (!avx512 || cap == Isa::kAvx2) return Isa::kAvx2;
-  return cap == Isa::kAmx && enable_amx() ? Isa::kAmx : Isa::kAvx512;
+std::span<const char* const> isa_names() { return kNames; }
+
+Isa best_isa() {
+  size_t index = std::size(kNames) - 1;
+  while (!is_supported(static_cast<Isa>(index))) --index;
+  return static_cast<Isa>(index);
 }
 
+Isa best_isa(Isa cap) {
+  while (!is_supported(cap)) cap = kExtended[static_cast<int>(cap)];
+  return cap;
+}
+
+#ifdef __x86_64__
 std::string processor_name() {
   constexpr unsigned kFirstNameLeaf = 0x80000002;
   unsigned words[13] = {};
@@ -53,12 +60,8 @@ std::string processor_name() {
   const std::string name(reinterpret_cast<const char*>(words));
   return name.substr(0, name.find_last_not_of(' ') + 1);
 }
-
 #else
-
-Isa best_isa(Isa /*cap*/) { return Isa::kBaseline; }
 std::string processor_name() { return "CPU"; }
-
 #endif
 
 }  // namespace rabbet::detail::cpu

@@ -1,14 +1,20 @@
 // What this processor can run.
 #pragma once
 
+#include <span>
 #include <string>
 
 #include "core/backend.h"
 
 namespace rabbet::detail::cpu {
 
-/// The best of the compiled instruction sets that the processor and the operating system support,
-/// up to `cap`.
+/// The names of the instruction sets in this build, indexed by Isa.
+std::span<const char* const> isa_names();
+
+/// The fastest instruction set that the processor and the operating system support.
+Isa best_isa();
+
+/// The same among `cap` and the sets that it extends.
 Isa best_isa(Isa cap);
 
 std::string processor_name();

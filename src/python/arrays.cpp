@@ -285,7 +285,7 @@ nb::object empty_tensor(const TensorView& view) {
         as_tuple(view.shape), as_tuple(view.strides),
         known.torch_dtypes[static_cast<int>(view.dtype)]);
   } catch (const nb::python_error& error) {
-    nb::module_::import_("rabbet._out_of_memory")
+    nb::module_::import_("rabbet._torch.out_of_memory")
         .attr("raise_if_that")(error.value(), view.device.is_cuda());
     throw;
   }

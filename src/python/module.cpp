@@ -7,6 +7,7 @@
 
 #include "core/backend.h"
 #include "core/interrupt.h"
+#include "cpu/isa.h"
 #include "cuda/device.h"
 #include "product/plan.h"
 #include "python/call.h"
@@ -78,6 +79,10 @@ void bind_runtime(nb::module_& module) {
   for (int code = 0; code < detail::kDTypeCount; ++code)
     names.append(name_of(static_cast<DType>(code)));
   module.attr("DTYPE_NAMES") = nb::tuple(names);
+
+  nb::list isas;
+  for (const char* name : detail::cpu::isa_names()) isas.append(name);
+  module.attr("ISA_NAMES") = nb::tuple(isas);
 
   module.def("version", version);
   module.def("cpu_isa", cpu_isa);

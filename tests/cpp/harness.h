@@ -15,10 +15,18 @@
 #include <vector>
 
 #include "core/backend.h"
+#include "cpu/isa.h"
 #include "rabbet/runtime.h"
 #include "rabbet/tensor.h"
 
 namespace rabbet::test {
+
+inline std::vector<std::string> every_path() {
+  const auto isas = detail::cpu::isa_names();
+  std::vector<std::string> paths(isas.begin(), isas.end());
+  paths.insert(paths.end(), {"portable", "hopper"});
+  return paths;
+}
 
 inline std::shared_ptr<char> allocate([[maybe_unused]] Device device, size_t bytes) {
 #ifdef RABBET_WITH_CUDA
@@ -109,10 +117,13 @@ class OnEveryPath : public testing::TestWithParam<std::string> {
 
 }  // namespace rabbet::test
 
+/// Runs the tests of a class derived from OnEveryPath on each instruction set and GPU path.
+#define RABBET_ON_EVERY_PATH(Suite)                                                  \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(::rabbet::test::every_path()), \
+                           [](const auto& instance) { return instance.param; })
+
 // NOLINTBEGIN(bugprone-macro-parentheses): `Suite` names a class
-#define RABBET_SUITE(Suite)                                                                \
-  class Suite : public ::rabbet::test::OnEveryPath {};                                     \
-  INSTANTIATE_TEST_SUITE_P(                                                                \
-      , Suite, testing::Values("baseline", "avx2", "avx512", "amx", "portable", "hopper"), \
-      [](const auto& instance) { return instance.param; })
+#define RABBET_SUITE(Suite)                            \
+  class Suite : public ::rabbet::test::OnEveryPath {}; \
+  RABBET_ON_EVERY_PATH(Suite)
 // NOLINTEND(bugprone-macro-parentheses)

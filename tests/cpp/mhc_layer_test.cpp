@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "harness.h"
-#include "ops/mhc/plan.h"
+#include "ops/mhc/layer/plan.h"
 #include "rabbet/mhc.h"
 
 namespace rabbet::test {
@@ -101,9 +101,7 @@ class MhcLayer : public OnEveryPath {
  private:
   unsigned seed_ = 0;
 };
-INSTANTIATE_TEST_SUITE_P(, MhcLayer,
-                         testing::Values("baseline", "avx2", "avx512", "portable", "hopper"),
-                         [](const auto& instance) { return instance.param; });
+RABBET_ON_EVERY_PATH(MhcLayer);
 
 TEST_P(MhcLayer, ForwardFunctionsMatchFloat64) {
   for (const Sizes& sizes : kSizes) {

@@ -6,7 +6,7 @@
 #include <tuple>
 
 #include "harness.h"
-#include "ops/search/plan.h"
+#include "ops/bits/search/plan.h"
 
 namespace rabbet::test {
 namespace {

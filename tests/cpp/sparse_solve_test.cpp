@@ -41,9 +41,7 @@ class Chain : public OnEveryPath {
   sparse::SummationMap map;
 };
 
-INSTANTIATE_TEST_SUITE_P(Sparse, Chain,
-                         testing::Values("baseline", "avx2", "avx512", "portable", "hopper"),
-                         [](const auto& instance) { return instance.param; });
+RABBET_ON_EVERY_PATH(Chain);
 
 TEST_P(Chain, HasItsDiagonal) {
   assemble();

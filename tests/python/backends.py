@@ -12,7 +12,7 @@ import torch
 
 import rabbet
 
-ISAS = ("baseline", "avx2", "avx512", "amx")
+ISAS = rabbet._C.ISA_NAMES
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 GUARD_BYTES = 64
 POISON = 0xA5
@@ -135,6 +135,19 @@ def gpu_path():
     return paths[0] if usable else None
 
 
+def use_the_default_paths():
+    limits = (os.environ.get(name, "") for name in ("RABBET_CPU_ISA", "RABBET_CUDA_PATH"))
+    rabbet._C.limit_paths(*limits)
+
+
+@functools.cache
+def runs(isa):
+    rabbet._C.limit_paths(isa, "")
+    chosen = rabbet.info()["cpu_isa"]
+    use_the_default_paths()
+    return chosen == isa
+
+
 def _param(backend, missing):
     marks = [pytest.mark.gpu] if backend.on_gpu else []
     if missing:
@@ -156,8 +169,7 @@ def params(*, frameworks=("numpy", "torch", "cupy"), devices=("cpu", "cuda"), ev
     if every_path:
         for isa in ISAS:
             if isa != best:
-                too_new = ISAS.index(isa) > ISAS.index(best)
-                found.append((Backend("torch", "cpu", isa), f"no {isa}" if too_new else None))
+                found.append((Backend("torch", "cpu", isa), None if runs(isa) else f"no {isa}"))
         if gpu_path() != "portable":
             found.append((Backend("torch", "cuda", "portable"), no_gpu))
     return [

@@ -27,9 +27,7 @@ hypothesis.settings.load_profile("quick")
 def _use(backend):
     backend.select_path()
     yield backend
-    rabbet._C.limit_paths(
-        os.environ.get("RABBET_CPU_ISA", ""), os.environ.get("RABBET_CUDA_PATH", "")
-    )
+    backends.use_the_default_paths()
 
 
 @pytest.fixture(params=backends.params())

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 import rabbet
+from rabbet._core.arrays import Array
 from rabbet._demo.errors import DemoError
-from rabbet._frameworks import Array
 
 _TIME_BUDGET_SECONDS = 0.4
 

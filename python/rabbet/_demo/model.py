@@ -8,8 +8,8 @@ import pathlib
 
 import numpy as np
 
+from rabbet._core.arrays import Array
 from rabbet._demo.errors import DemoError
-from rabbet._frameworks import Array
 
 EMBEDDINGS = "wte.weight"
 MLP = ("h.0.mlp.c_fc.weight", "h.0.mlp.c_fc.bias")

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from rabbet import bits, foreach, mhc, quant, sparse
+from rabbet._core.arrays import Array, to_numpy
 from rabbet._demo.device import Device
 from rabbet._demo.model import EMBEDDINGS, MLP, Model
-from rabbet._frameworks import Array, to_numpy
 
 
 @dataclasses.dataclass(frozen=True)

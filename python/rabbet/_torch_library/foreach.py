@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rabbet import _C, _norms
+from rabbet import _C
 from rabbet._torch_library.registry import define
+from rabbet.foreach import _norm as _norms
 
 
 def _define_in_place(name: str, overload: str, arguments: str, kernel: Callable[..., Any]) -> None:

@@ -1,6 +1,6 @@
 """Hugging Face models: quantise, save and load them in int8, and fuse their hyper-connections."""
 
-from rabbet import _torch_hook
+from rabbet._torch import hook as _torch_hook
 
 _torch_hook.require_torch("rabbet.hf")
 

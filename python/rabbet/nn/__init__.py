@@ -1,6 +1,6 @@
 """PyTorch modules built on rabbet's operators."""
 
-from rabbet import _torch_hook
+from rabbet._torch import hook as _torch_hook
 
 _torch_hook.require_torch("rabbet.nn")
 

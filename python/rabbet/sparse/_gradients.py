@@ -2,8 +2,9 @@
 
 from typing import Any, TypeAlias
 
-from rabbet import _C, _torch_hook
-from rabbet._frameworks import Array
+from rabbet import _C
+from rabbet._core.arrays import Array
+from rabbet._torch import hook as _torch_hook
 
 Operand: TypeAlias = tuple[Any, Array, Array, Array]
 """A matrix as C++ takes it: grid, offsets, columns and values."""

@@ -2,8 +2,10 @@
 
 from typing import Any, Literal, overload
 
-from rabbet import _C, _frameworks, _torch_hook
-from rabbet._frameworks import Array
+from rabbet import _C
+from rabbet._core import arrays as _arrays
+from rabbet._core.arrays import Array
+from rabbet._torch import hook as _torch_hook
 from rabbet.sparse import _gradients
 from rabbet.sparse._storage import Buffer, Structure
 
@@ -138,7 +140,7 @@ class BsrMatrix:
         """
         op = "rabbet.sparse.BsrMatrix.to"
         parts = (self.offsets, self.columns, self.values)
-        moved = [None if part is None else _frameworks.move_to(op, part, device) for part in parts]
+        moved = [None if part is None else _arrays.move_to(op, part, device) for part in parts]
         if all(new is old for new, old in zip(moved, parts, strict=True)):
             return self
         return BsrMatrix._make(Structure(self.grid, moved[0], moved[1]), moved[2], pinned=False)
@@ -159,7 +161,7 @@ class BsrMatrix:
         """A copy as a `scipy.sparse.bsr_array`; 16-bit floats become float32."""
         import scipy.sparse
 
-        offsets, columns, values = map(_frameworks.to_numpy, self._parts("to_scipy"))
+        offsets, columns, values = map(_arrays.to_numpy, self._parts("to_scipy"))
         dtype = "float32" if values.dtype == "float16" else values.dtype
         return scipy.sparse.bsr_array((values, columns, offsets), self.shape, dtype, copy=True)
 
@@ -178,7 +180,7 @@ class BsrMatrix:
 
     def __getstate__(self) -> dict[str, Any]:
         values = self.values
-        if values is not None and _frameworks.is_tensor(values):
+        if values is not None and _arrays.is_tensor(values):
             values = values.detach()
         return self._structure.to_state() | {"values": values}
 

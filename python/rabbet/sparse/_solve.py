@@ -3,8 +3,9 @@
 import warnings
 from typing import Literal, NamedTuple
 
-from rabbet import _C, _torch_hook
-from rabbet._frameworks import Array
+from rabbet import _C
+from rabbet._core.arrays import Array
+from rabbet._torch import hook as _torch_hook
 from rabbet.sparse import _gradients
 from rabbet.sparse._matrix import BsrMatrix
 

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from rabbet import _C, _frameworks
-from rabbet._frameworks import Array
+from rabbet import _C
+from rabbet._core import arrays as _arrays
+from rabbet._core.arrays import Array
 
 _PICKLE_VERSION = 1
 
@@ -23,13 +24,13 @@ class Buffer:
 
     def shrink(self, length: int) -> None:
         if not self.pinned and len(self.array) > length and not _C.is_capturing(self.array):
-            self.array = _frameworks.leading_rows(self.array, length, copy=True)
+            self.array = _arrays.leading_rows(self.array, length, copy=True)
 
     def read(self, length: int) -> Array:
         self.shrink(length)
         if len(self.array) == length:
             return self.array
-        return _frameworks.leading_rows(self.array, length, copy=False)
+        return _arrays.leading_rows(self.array, length, copy=False)
 
 
 class Structure:

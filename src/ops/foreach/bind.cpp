@@ -1,4 +1,4 @@
-#include "ops/foreach/lists.h"
+#include "ops/foreach/op.h"
 #include "python/call.h"
 
 namespace rabbet::python {

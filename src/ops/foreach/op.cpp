@@ -1,9 +1,10 @@
+#include "ops/foreach/op.h"
+
 #include <algorithm>
 #include <cmath>
 #include <limits>
 
 #include "core/frame.h"
-#include "ops/foreach/lists.h"
 
 namespace rabbet::detail {
 namespace {
@@ -132,8 +133,7 @@ DType norm_dtype(const ListPlan& plan) {
   return wide ? DType::kFloat64 : DType::kFloat32;
 }
 
-size_t planned_norm_workspace(const PlannedNorm& args) { return size_or_run(args, nullptr); }
-void planned_norm(const PlannedNorm& args, const Context& ctx) { size_or_run(args, &ctx); }
+RABBET_DEFINE_OPERATOR(planned_norm, PlannedNorm)
 
 }  // namespace rabbet::detail
 
@@ -165,16 +165,23 @@ Operands with_numbers(const Variant& given, Number alpha = 1) {
   return operands;
 }
 
-size_t binary(const BinaryOperator& op, const BinaryArgs& args, const Context* ctx) {
+template <const BinaryOperator& kOp>
+size_t binary(const BinaryArgs& args, const Context* ctx) {
   const Operands operands = with_numbers(args.other, args.alpha);
   if (const auto* others = std::get_if<TensorList>(&args.other)) {
-    return update(op.with_list, {args.tensors, *others}, operands, ctx);
+    return update(kOp.with_list, {args.tensors, *others}, operands, ctx);
   }
-  return update(op.with_scalar, {args.tensors}, operands, ctx);
+  return update(kOp.with_scalar, {args.tensors}, operands, ctx);
 }
 
-size_t ternary(const ListOperator& op, const TernaryArgs& args, const Context* ctx) {
-  return update(op, {args.tensors, args.a, args.b}, with_numbers(args.value), ctx);
+template <const ListOperator& kOp>
+size_t ternary(const TernaryArgs& args, const Context* ctx) {
+  return update(kOp, {args.tensors, args.a, args.b}, with_numbers(args.value), ctx);
+}
+
+template <const ListOperator& kOp>
+size_t unary(const UnaryArgs& args, const Context* ctx) {
+  return update(kOp, {args.tensors}, {}, ctx);
 }
 
 size_t run_lerp(const LerpArgs& args, const Context* ctx) {
@@ -193,63 +200,29 @@ size_t run_clip(const ClipArgs& args, const Context* ctx) {
   return update(kListClip, {args.tensors}, {.numbers = args.total_norm, .max = args.max_norm}, ctx);
 }
 
-size_t run_norm(const NormArgs& args, bool total, const Context* ctx) {
-  ListPlan plan = norm_plan(total ? "rabbet.foreach.total_norm" : "rabbet.foreach.norm", "tensors",
+template <bool kTotal>
+size_t run_norm(const NormArgs& args, const Context* ctx) {
+  ListPlan plan = norm_plan(kTotal ? "rabbet.foreach.total_norm" : "rabbet.foreach.norm", "tensors",
                             args.tensors.size());
   plan.add_lists({&args.tensors, 1});
-  return size_or_run({&plan, args.out, args.ord, total}, ctx);
+  return size_or_run({&plan, args.out, args.ord, kTotal}, ctx);
 }
 
 }  // namespace
 
-void add_(const BinaryArgs& args, const Context& ctx) { binary(kListAdd, args, &ctx); }
-size_t add_workspace(const BinaryArgs& args) { return binary(kListAdd, args, nullptr); }
-
-void sub_(const BinaryArgs& args, const Context& ctx) { binary(kListSub, args, &ctx); }
-size_t sub_workspace(const BinaryArgs& args) { return binary(kListSub, args, nullptr); }
-
-void mul_(const BinaryArgs& args, const Context& ctx) { binary(kListMul, args, &ctx); }
-size_t mul_workspace(const BinaryArgs& args) { return binary(kListMul, args, nullptr); }
-
-void div_(const BinaryArgs& args, const Context& ctx) { binary(kListDiv, args, &ctx); }
-size_t div_workspace(const BinaryArgs& args) { return binary(kListDiv, args, nullptr); }
-
-void lerp_(const LerpArgs& args, const Context& ctx) { run_lerp(args, &ctx); }
-size_t lerp_workspace(const LerpArgs& args) { return run_lerp(args, nullptr); }
-
-void addcmul_(const TernaryArgs& args, const Context& ctx) { ternary(kListAddcmul, args, &ctx); }
-size_t addcmul_workspace(const TernaryArgs& args) { return ternary(kListAddcmul, args, nullptr); }
-
-void addcdiv_(const TernaryArgs& args, const Context& ctx) { ternary(kListAddcdiv, args, &ctx); }
-size_t addcdiv_workspace(const TernaryArgs& args) { return ternary(kListAddcdiv, args, nullptr); }
-
-void copy_(const CopyArgs& args, const Context& ctx) { run_copy(args, &ctx); }
-size_t copy_workspace(const CopyArgs& args) { return run_copy(args, nullptr); }
-
-void zero_(const UnaryArgs& args, const Context& ctx) {
-  update(kListZero, {args.tensors}, {}, &ctx);
-}
-size_t zero_workspace(const UnaryArgs& args) {
-  return update(kListZero, {args.tensors}, {}, nullptr);
-}
-
-void sqrt_(const UnaryArgs& args, const Context& ctx) {
-  update(kListSqrt, {args.tensors}, {}, &ctx);
-}
-size_t sqrt_workspace(const UnaryArgs& args) {
-  return update(kListSqrt, {args.tensors}, {}, nullptr);
-}
-
-void clamp_(const ClampArgs& args, const Context& ctx) { run_clamp(args, &ctx); }
-size_t clamp_workspace(const ClampArgs& args) { return run_clamp(args, nullptr); }
-
-void norm(const NormArgs& args, const Context& ctx) { run_norm(args, false, &ctx); }
-size_t norm_workspace(const NormArgs& args) { return run_norm(args, false, nullptr); }
-
-void total_norm(const NormArgs& args, const Context& ctx) { run_norm(args, true, &ctx); }
-size_t total_norm_workspace(const NormArgs& args) { return run_norm(args, true, nullptr); }
-
-void clip_(const ClipArgs& args, const Context& ctx) { run_clip(args, &ctx); }
-size_t clip_workspace(const ClipArgs& args) { return run_clip(args, nullptr); }
+RABBET_DEFINE_PAIR(add_, add_workspace, BinaryArgs, binary<kListAdd>)
+RABBET_DEFINE_PAIR(sub_, sub_workspace, BinaryArgs, binary<kListSub>)
+RABBET_DEFINE_PAIR(mul_, mul_workspace, BinaryArgs, binary<kListMul>)
+RABBET_DEFINE_PAIR(div_, div_workspace, BinaryArgs, binary<kListDiv>)
+RABBET_DEFINE_PAIR(lerp_, lerp_workspace, LerpArgs, run_lerp)
+RABBET_DEFINE_PAIR(addcmul_, addcmul_workspace, TernaryArgs, ternary<kListAddcmul>)
+RABBET_DEFINE_PAIR(addcdiv_, addcdiv_workspace, TernaryArgs, ternary<kListAddcdiv>)
+RABBET_DEFINE_PAIR(copy_, copy_workspace, CopyArgs, run_copy)
+RABBET_DEFINE_PAIR(zero_, zero_workspace, UnaryArgs, unary<kListZero>)
+RABBET_DEFINE_PAIR(sqrt_, sqrt_workspace, UnaryArgs, unary<kListSqrt>)
+RABBET_DEFINE_PAIR(clamp_, clamp_workspace, ClampArgs, run_clamp)
+RABBET_DEFINE_PAIR(clip_, clip_workspace, ClipArgs, run_clip)
+RABBET_DEFINE_PAIR(norm, norm_workspace, NormArgs, run_norm<false>)
+RABBET_DEFINE_PAIR(total_norm, total_norm_workspace, NormArgs, run_norm<true>)
 
 }  // namespace rabbet::foreach

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "core/backend.h"
-#include "ops/mhc/plan.h"
+#include "ops/mhc/layer/plan.h"
 
 namespace rabbet::detail {
 

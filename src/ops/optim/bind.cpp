@@ -5,7 +5,7 @@
 #include <deque>
 #include <sstream>
 
-#include "ops/foreach/lists.h"
+#include "ops/foreach/op.h"
 #include "ops/optim/step.h"
 #include "python/call.h"
 

@@ -1,7 +1,9 @@
+#include "ops/foreach/op.h"
+
 #include <algorithm>
 #include <cmath>
 
-#include "ops/foreach/lists.h"
+#include "core/frame.h"
 #include "ops/optim/step.h"
 
 namespace rabbet::detail {
@@ -178,16 +180,9 @@ size_t run_grad_norm(const GradNormArgs& args, const Context* ctx) {
 
 }  // namespace
 
-size_t grad_norm_workspace(const GradNormArgs& args) { return run_grad_norm(args, nullptr); }
-void grad_norm(const GradNormArgs& args, const Context& ctx) { run_grad_norm(args, &ctx); }
-
-size_t adamw_workspace(const AdamWArgs& args) { return run_adam(args, nullptr); }
-void adamw(const AdamWArgs& args, const Context& ctx) { run_adam(args, &ctx); }
-
-size_t adam_workspace(const AdamArgs& args) { return run_adam(args, nullptr); }
-void adam(const AdamArgs& args, const Context& ctx) { run_adam(args, &ctx); }
-
-size_t sgd_workspace(const SgdArgs& args) { return run_sgd(args, nullptr); }
-void sgd(const SgdArgs& args, const Context& ctx) { run_sgd(args, &ctx); }
+RABBET_DEFINE_PAIR(grad_norm, grad_norm_workspace, GradNormArgs, run_grad_norm)
+RABBET_DEFINE_PAIR(adamw, adamw_workspace, AdamWArgs, run_adam)
+RABBET_DEFINE_PAIR(adam, adam_workspace, AdamArgs, run_adam)
+RABBET_DEFINE_PAIR(sgd, sgd_workspace, SgdArgs, run_sgd)
 
 }  // namespace rabbet::optim

@@ -37,8 +37,10 @@ struct Float8Mma {
 }  // namespace
 
 void float8_product(const Product& product, const Float8Epilogue& epilogue, const Queue& queue) {
-  if (product.plan.path == ProductPath::kHopper) {
-    return sm90::float8_product(product, epilogue, queue);
+  if constexpr (kBuiltForHopper) {
+    if (product.plan.path == ProductPath::kHopper) {
+      return sm90::float8_product(product, epilogue, queue);
+    }
   }
   // The converted operands leave registers for a tile of only this width.
   run_product<Float8Mma, 64>(product, epilogue, queue);

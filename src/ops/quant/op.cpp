@@ -204,20 +204,9 @@ size_t size_or_run(const QuantizeStaticArgs& args, const Context* ctx) {
 
 }  // namespace
 
-size_t scaled_mm_workspace(const ScaledMmArgs& args) { return size_or_run(args, nullptr); }
-void scaled_mm(const ScaledMmArgs& args, const Context& ctx) { size_or_run(args, &ctx); }
-
-size_t int_mm_workspace(const IntMmArgs& args) { return size_or_run(args, nullptr); }
-void int_mm(const IntMmArgs& args, const Context& ctx) { size_or_run(args, &ctx); }
-
-size_t quantize_workspace(const QuantizeArgs& args) { return size_or_run(args, nullptr); }
-void quantize(const QuantizeArgs& args, const Context& ctx) { size_or_run(args, &ctx); }
-
-size_t quantize_static_workspace(const QuantizeStaticArgs& args) {
-  return size_or_run(args, nullptr);
-}
-void quantize_static(const QuantizeStaticArgs& args, const Context& ctx) {
-  size_or_run(args, &ctx);
-}
+RABBET_DEFINE_OPERATOR(scaled_mm, ScaledMmArgs)
+RABBET_DEFINE_OPERATOR(int_mm, IntMmArgs)
+RABBET_DEFINE_OPERATOR(quantize, QuantizeArgs)
+RABBET_DEFINE_OPERATOR(quantize_static, QuantizeStaticArgs)
 
 }  // namespace rabbet::quant

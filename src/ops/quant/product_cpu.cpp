@@ -108,7 +108,7 @@ void float8_product(const Product& product, const Float8Epilogue& epilogue,
 void int8_product(const Product& product, const ScaledEpilogue& epilogue,
                   [[maybe_unused]] const Queue& queue) {
 #ifdef __AVX512VNNI__
-  if (queue.caps.isa == Isa::kAmx && product.a.count > kStreamedRows) {
+  if (queue.caps.isa == Isa::amx && product.a.count > kStreamedRows) {
     return amx::int8_product(product, epilogue);
   }
 #endif

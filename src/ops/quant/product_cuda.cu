@@ -29,8 +29,11 @@ __global__ void __launch_bounds__(kThreads) row_sums_kernel(RowSumsProblem probl
 }  // namespace
 
 void int8_product(const Product& product, const ScaledEpilogue& epilogue, const Queue& queue) {
-  if (product.plan.path == ProductPath::kHopper)
-    return sm90::int8_product(product, epilogue, queue);
+  if constexpr (kBuiltForHopper) {
+    if (product.plan.path == ProductPath::kHopper) {
+      return sm90::int8_product(product, epilogue, queue);
+    }
+  }
   run_product<Int8Mma>(product, epilogue, queue);
 }
 

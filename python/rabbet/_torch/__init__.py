@@ -1,0 +1,1 @@
+"""Everything that ties rabbet to PyTorch. Only `hook` may be imported before PyTorch is."""

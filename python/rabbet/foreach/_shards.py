@@ -1,0 +1,176 @@
+"""DTensors, as the local shards that the kernels take, and one norm over all ranks' shards.
+
+Importing DTensor is slow, so this module is loaded only once one has been met.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from rabbet.foreach import _norm as _norms
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard, in the tensor's own memory. A plain tensor is its own shard."""
+    # to_local() gives the same, at several times the cost.
+    shard = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    return shard.wait() if isinstance(shard, AsyncCollectiveTensor) else shard
+
+
+def placed_like(tensor: Tensor, param: Tensor) -> Tensor:
+    """The same values, spread over the ranks as `param` is. A plain tensor counts as replicated."""
+    if not isinstance(param, DTensor):
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    mesh = param.device_mesh
+    if isinstance(tensor, DTensor) and tensor.device_mesh == mesh:
+        spread = tensor
+    else:
+        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        spread = DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim, run_check=False)
+    if spread.placements == param.placements:
+        return spread
+    return spread.redistribute(placements=param.placements)
+
+
+def _is_sharded(placement: Placement) -> bool:
+    # is_shard() is false for FSDP2's shard of a tensor-parallel shard.
+    return not (placement.is_replicate() or placement.is_partial())
+
+
+def _first_position(param: DTensor) -> int:
+    """The place of the shard's first element in the whole tensor, in row-major order."""
+    mesh, sizes, starts = param.device_mesh, list(param.shape), [0] * param.ndim
+    cuts = [
+        (placement, mesh.size(axis), rank)
+        for axis, (placement, rank) in enumerate(
+            zip(param.placements, mesh.get_coordinate() or (), strict=False)
+        )
+        if _is_sharded(placement)
+    ]
+    # FSDP2 cuts what tensor parallelism has left, although its axis of the mesh comes first.
+    for placement, ranks, rank in sorted(cuts, key=lambda cut: type(cut[0]) is not Shard):
+        dim = placement.dim  # type: ignore[attr-defined]
+        length = -(-sizes[dim] // ranks)
+        starts[dim] += rank * length
+        sizes[dim] = max(0, min(length, sizes[dim] - rank * length))
+    return sum(start * math.prod(param.shape[dim + 1 :]) for dim, start in enumerate(starts))
+
+
+def _describe(tensor: object) -> str:
+    if isinstance(tensor, DTensor):
+        return f"placed as {tensor.placements} on {tensor.device_mesh}"
+    return f"a {type(tensor).__name__}"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Spread:
+    """The groups over which a tensor is sharded. Along the rest of its mesh it is replicated."""
+
+    groups: tuple[dist.ProcessGroup, ...] = ()
+    device_type: str = "cpu"
+    """Where the groups take their tensors; with offloading, the shards are elsewhere."""
+
+
+class Shards:
+    """The DTensors of one call. Every rank must show it the same ones, in the same order."""
+
+    def __init__(self, op: str, *, norms: bool, positions: bool = False) -> None:
+        self._op = op
+        self._wants_norms = norms
+        self._wants_positions = positions
+        self._spreads = {_Spread(): 0}
+        self._known: dict[tuple[DeviceMesh, tuple[Placement, ...]], int] = {}
+
+    def of_parameter(
+        self, index: int, param: Tensor, grad: Tensor
+    ) -> tuple[Tensor, Tensor, int, int]:
+        """The shards of a parameter and its gradient, their spread, and their first position."""
+        if not isinstance(param, DTensor):
+            return param, local(placed_like(grad, param)), 0, 0
+        if any(placement.is_partial() for placement in param.placements):
+            raise ValueError(
+                f"{self._op}: params[{index}] is {_describe(param)}; "
+                "expected it sharded or replicated."
+            )
+        return (
+            local(param),
+            local(placed_like(grad, param)),
+            self._spread_of(index, param) if self._wants_norms else 0,
+            _first_position(param) if self._wants_positions else 0,
+        )
+
+    def of_state(self, name: str, index: int, param: DTensor, state: Tensor) -> Tensor:
+        if not (
+            isinstance(state, DTensor)
+            and state.placements == param.placements
+            and state.device_mesh == param.device_mesh
+        ):
+            raise ValueError(
+                f"{self._op}: {name} of parameter {index} is {_describe(state)}; "
+                f"expected it {_describe(param)}, as the parameter is."
+            )
+        return local(state)
+
+    def _spread_of(self, index: int, tensor: DTensor) -> int:
+        mesh, placements = key = tensor.device_mesh, tuple(tensor.placements)
+        if (known := self._known.get(key)) is not None:
+            return known
+        if mesh.get_coordinate() is None:
+            raise ValueError(
+                f"{self._op}: gradient {index} is on {mesh}, so rank {dist.get_rank()} cannot "
+                "learn its norm; expected a mesh that includes this rank."
+            )
+        groups = tuple(mesh.get_group(i) for i, p in enumerate(placements) if _is_sharded(p))
+        spread = _Spread(groups, mesh.device_type) if groups else _Spread()
+        self._known[key] = self._spreads.setdefault(spread, len(self._spreads))
+        return self._known[key]
+
+    def total_norm(self, grads: Sequence[Tensor], ord: float) -> Tensor:
+        """The norm of all ranks' gradients together, with each element counted once."""
+        shards: dict[int, list[Tensor]] = {}
+        for index, grad in enumerate(grads):
+            spread = 0
+            if isinstance(grad, DTensor):
+                reduced = tuple(Replicate() if p.is_partial() else p for p in grad.placements)
+                if reduced != grad.placements:
+                    grad = grad.redistribute(placements=reduced)
+                spread = self._spread_of(index, grad)
+            shards.setdefault(spread, []).append(local(grad))
+        norms = [_norms.norm(each, ord, total=True) for each in shards.values()]
+        return self.combine_norms(norms, list(shards), ord)
+
+    def combine_norms(self, norms: list[Tensor], spreads: list[int], ord: float = 2) -> Tensor:
+        """From the norms of this rank's shards, and their spreads, to that of all ranks'."""
+        by_number = list(self._spreads)
+        described = [by_number[number] for number in spreads]
+        device = norms[0].device
+        parts = [norm.to(device, torch.float64) for norm in norms]
+        if ord == 2:
+            parts = [part.square() for part in parts]
+
+        # Groups are met in the same order on every rank, and each carries all of its parts at once.
+        groups = {group: each.device_type for each in described for group in each.groups}
+        for group, device_type in groups.items():
+            places = [place for place, each in enumerate(described) if group in each.groups]
+            message = torch.stack([parts[place] for place in places]).to(device_type)
+            if ord == math.inf:
+                # A backend's maximum may drop a NaN, but as integers its bits are the largest
+                # once its sign is cleared, which a GPU's abs() does not do for a NaN.
+                magnitudes = message.view(torch.int64).bitwise_and_(2**63 - 1)
+                dist.all_reduce(magnitudes, dist.ReduceOp.MAX, group)
+            else:
+                dist.all_reduce(message, dist.ReduceOp.SUM, group)
+            for place, part in zip(places, message.to(device), strict=True):
+                parts[place] = part
+
+        total = torch.stack(parts).amax() if ord == math.inf else torch.stack(parts).sum()
+        dtype = functools.reduce(torch.promote_types, (norm.dtype for norm in norms))
+        return (total.sqrt() if ord == 2 else total).to(dtype)

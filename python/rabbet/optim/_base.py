@@ -1,0 +1,304 @@
+"""What the optimizers share: the extras, and making, loading and checking state."""
+
+import contextlib
+import dataclasses
+import numbers
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from rabbet import _C, foreach
+from rabbet._core import arrays as _arrays
+
+Precision = Literal["native", "master", "stochastic"]
+Group = dict[str, Any]
+State = dict[str, Any]
+
+_EXTRAS = ("max_grad_norm", "ema_decay", "precision", "seed")
+_16_BIT = (torch.float16, torch.bfloat16)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Saved:
+    """Hides a parameter's state from `load_state_dict`, which would cast it to its dtype."""
+
+    state: State
+
+
+def _hide_state(_optimizer: object, state_dict: dict[str, Any]) -> dict[str, Any]:
+    ids = {index for group in state_dict["param_groups"] for index in group["params"]}
+    state = {key: _Saved(own) if key in ids else own for key, own in state_dict["state"].items()}
+    return state_dict | {"state": state}
+
+
+def _local(tensor: Tensor) -> Tensor:
+    if not _arrays.is_dtensor(tensor):
+        return tensor
+    from rabbet.foreach import _shards
+
+    return _shards.local(tensor)
+
+
+def _copy_like(param: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy of `values` with the parameter's device, layout and placement."""
+    if _arrays.is_dtensor(param) or _arrays.is_dtensor(values):
+        from rabbet.foreach import _shards
+
+        values = _shards.placed_like(values, param)
+    copy = torch.empty_like(param, dtype=dtype)
+    _local(copy).copy_(_local(values))
+    return copy
+
+
+class Optimizer(torch.optim.Optimizer):
+    _OP: ClassVar[str]
+    _MOMENTS: ClassVar[tuple[str, ...]]
+    _REQUIRED: ClassVar[tuple[str, ...]]
+    """The options without which a saved group is not this optimizer's."""
+    _OPTIONAL: ClassVar[Group]
+    """Those that older state dicts lack, or that only torch's optimizer looks up."""
+
+    # GradScaler then leaves unscaling and skipping to step().
+    _step_supports_amp_scaling = True
+
+    # A pickle may lack any of these.
+    max_grad_norm: float | None = None
+    ema_decay: float | None = None
+    precision: Precision = "native"
+    seed: int = 0
+    grad_norm: Tensor | None = None
+    """With `max_grad_norm`: the last step's norm, after unscaling and before clipping."""
+    _holds_ema_weights = False
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        options: Group,
+        max_grad_norm: float | None,
+        ema_decay: float | None,
+        precision: Precision,
+        seed: int,
+    ) -> None:
+        if max_grad_norm is not None:
+            self._check_number("max_grad_norm", max_grad_norm)
+        if ema_decay is not None:
+            self._check_number("ema_decay", ema_decay)
+            if ema_decay > 1:
+                raise ValueError(f"{self._OP}: ema_decay is {ema_decay}; expected 0 to 1.")
+        if precision not in ("native", "master", "stochastic"):
+            raise ValueError(
+                f"{self._OP}: precision is {precision!r}; "
+                "expected 'native', 'master' or 'stochastic'."
+            )
+        if not isinstance(seed, numbers.Integral):
+            raise TypeError(f"{self._OP}: seed is {seed!r}; expected an integer.")
+        self.max_grad_norm, self.ema_decay = max_grad_norm, ema_decay
+        self.precision, self.seed = precision, int(seed)
+        defaults = options | {k: v for k, v in self._OPTIONAL.items() if k not in options}
+        self._check_group(defaults)
+        super().__init__(params, defaults)
+
+    def _check_number(self, name: str, value: Any, *, signed: bool = False) -> None:
+        if isinstance(value, Tensor):
+            if value.numel() != 1:
+                raise ValueError(
+                    f"{self._OP}: {name} has shape {tuple(value.shape)}; expected one element."
+                )
+        elif not hasattr(value, "__float__"):
+            raise TypeError(f"{self._OP}: {name} is {value!r}; expected a number.")
+        if not (signed or value >= 0):
+            raise ValueError(f"{self._OP}: {name} is {value}; expected 0 or more.")
+
+    def _check_group(self, group: Group) -> None:
+        if group["differentiable"]:
+            raise ValueError(f"{self._OP}: differentiable is True; expected False.")
+        for name in ("lr", "weight_decay"):
+            self._check_number(name, group[name])
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            for name in _EXTRAS:
+                # Other code may keep its own notes in a group, so an equal value passes.
+                if name in param_group and param_group[name] != getattr(self, name):
+                    raise ValueError(
+                        f"{self._OP}: {name} is set for a group; expected it as an argument of "
+                        "the optimizer, for all groups."
+                    )
+            self._check_group(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    def _dtype_of(self, name: str, param: Tensor) -> torch.dtype:
+        wide = name == "ema" or self.precision == "master"
+        return torch.float32 if wide and param.dtype in _16_BIT else param.dtype
+
+    def _copies_of(self, param: Tensor) -> list[str]:
+        """The state that starts as the parameter."""
+        has_master = self.precision == "master" and param.dtype in _16_BIT
+        return ["ema"] * (self.ema_decay is not None) + ["master"] * has_master
+
+    def _start_rule(self, param: Tensor, group: Group, own: State) -> None:
+        """Adds what the rule needs and `own` lacks."""
+        raise NotImplementedError
+
+    def _zeros(self, name: str, param: Tensor) -> Tensor:
+        return torch.zeros_like(param, dtype=self._dtype_of(name, param))
+
+    def _complete_state(self, param: Tensor, group: Group) -> State:
+        """Called from the step, for a parameter that has a gradient and lacks some state."""
+        if _C.is_capturing(_local(param)):
+            raise RuntimeError(
+                f"{self._OP}: a parameter has no state yet, and each replay of this graph would "
+                "reset it; take one plain step before capturing."
+            )
+        own: State = self.state[param]
+        self._start_rule(param, group, own)
+        for name in self._copies_of(param):
+            if own.get(name) is None:
+                own[name] = _copy_like(param, param, self._dtype_of(name, param))
+        return own
+
+    def _combine_norms(self, norms: list[Tensor]) -> Tensor:
+        """Called between the step's two passes, with the norm of each device's gradients."""
+        if len(norms) == 1:
+            return norms[0]
+        if not norms:
+            return torch.zeros((), dtype=torch.float32, device=self._first_device())
+        total: Tensor = foreach.total_norm(norms)
+        return total
+
+    def _new_shards(self) -> Any:
+        """Called from the step, when it meets its first DTensor."""
+        from rabbet.foreach import _shards
+
+        clips, draws = self.max_grad_norm is not None, self.precision == "stochastic"
+        return _shards.Shards(self._OP, norms=clips, positions=draws)
+
+    def _first_device(self) -> torch.device:
+        devices = (param.device for group in self.param_groups for param in group["params"])
+        return next(devices, torch.device("cpu"))
+
+    def _step_in_cpp(self) -> Any:
+        raise NotImplementedError
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient, and return what `closure` returns."""
+        if self._holds_ema_weights:
+            raise RuntimeError(
+                f"{self._OP}: step() is called inside ema_weights(), and would be undone on "
+                "leaving it; expected it outside."
+            )
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._update()
+        return loss
+
+    @torch.compiler.disable
+    def _update(self) -> None:
+        with torch.no_grad():
+            self.grad_norm = self._step_in_cpp()
+
+    @contextlib.contextmanager
+    def ema_weights(self) -> Iterator[None]:
+        """Put the averages in the parameters, and on leaving put back what was there.
+
+        This keeps a copy of the parameters meanwhile. One that has not been stepped stays as it is.
+        """
+        if self.ema_decay is None:
+            raise RuntimeError(
+                f"{self._OP}: ema_decay is None, so there are no averages; expected a number."
+            )
+        emas = {param: own["ema"] for param, own in self.state.items() if "ema" in own}
+        params, was_inside = [_local(param) for param in emas], self._holds_ema_weights
+        with torch.no_grad():
+            before = [param.clone() for param in params]
+            foreach.copy_(params, [_local(ema) for ema in emas.values()])
+        self._holds_ema_weights = True
+        try:
+            yield
+        finally:
+            self._holds_ema_weights = was_inside
+            with torch.no_grad():
+                foreach.copy_(params, before)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {name: getattr(self, name) for name in _EXTRAS}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As in torch, but the state is copied, and keeps the dtypes that `precision` gives it.
+
+        A state dict that does not fit is a `ValueError`, and changes nothing.
+        """
+        with self.register_load_state_dict_pre_hook(_hide_state):
+            super().load_state_dict(state_dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # load_state_dict ends here too. Whatever can fail comes before anything is replaced.
+        for number, group in enumerate(state["param_groups"]):
+            for name in self._REQUIRED:
+                if name not in group:
+                    raise ValueError(
+                        f"{self._OP}: parameter group {number} has no {name}; "
+                        "expected the state dict of an optimizer of this kind."
+                    )
+            for name, value in self._OPTIONAL.items():
+                group.setdefault(name, value)
+            self._check_group(group)
+        fitted: defaultdict[Any, Any] = defaultdict(dict)
+        params = (param for group in state["param_groups"] for param in group["params"])
+        for index, param in enumerate(params):
+            if param in state["state"] and param not in fitted:
+                own = state["state"][param]
+                fitted[param] = (
+                    self._fit(index, param, own.state) if isinstance(own, _Saved) else own
+                )
+        fitted |= {key: own for key, own in state["state"].items() if key not in fitted}
+        super().__setstate__(state | {"state": fitted})
+
+    @torch.no_grad()
+    def _fit(self, index: int, param: Tensor, saved: State) -> State:
+        """A copy of one parameter's saved state, on its device and in its layout."""
+
+        def refuse(name: str, found: str, expected: object) -> ValueError:
+            return ValueError(
+                f"{self._OP}: {name} of parameter {index} {found}; expected {expected}."
+            )
+
+        if not isinstance(saved, dict):
+            raise refuse("the state", f"is of type {type(saved).__name__}", "a dict")
+        own: State = {}
+        kept = (*self._MOMENTS, *self._copies_of(param))
+        for name, value in saved.items():
+            if name == "step":
+                # torch may keep it on the host or as a number; ours counts on the device.
+                if not isinstance(value, Tensor | numbers.Real):
+                    raise refuse(name, f"is {value!r}", "a number")
+                step = torch.as_tensor(value)
+                if step.numel() != 1:
+                    raise refuse(name, f"has shape {tuple(step.shape)}", "one element")
+                own[name] = step.to(param.device, torch.float32, copy=True).reshape(())
+            elif name in kept and value is not None:
+                if not isinstance(value, Tensor):
+                    raise refuse(name, f"is of type {type(value).__name__}", "a tensor")
+                if value.shape != param.shape:
+                    raise refuse(name, f"has shape {tuple(value.shape)}", tuple(param.shape))
+                dtype = self._dtype_of(name, param)
+                if (value.is_complex(), value.is_floating_point()) != (
+                    dtype.is_complex,
+                    dtype.is_floating_point,
+                ):
+                    raise refuse(name, f"has dtype {value.dtype}", dtype)
+                own[name] = _copy_like(param, value, dtype)
+            elif name not in (*kept, "ema", "master"):
+                own[name] = value
+        for name in self._lacks(own):
+            raise refuse(name, "is missing", "it beside the rest of the state")
+        return own
+
+    def _lacks(self, own: State) -> list[str]:
+        """What a loaded state must have, and this one does not."""
+        return []

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <variant>
+
+#include "core/backend.h"
+#include "ops/bits/product/math.h"
+#include "product/product.h"
+
+namespace rabbet::detail {
+
+struct PackProblem {
+  /// The rows to pack or, when `transposed`, a matrix whose columns are to be packed.
+  Rows x;
+  bool transposed;
+  Rows out;
+  SignRule rule;
+  bool big_endian;
+};
+
+struct UnpackProblem {
+  Rows packed;
+  Rows out;
+  uint64_t plus_one;  ///< The bits of each value in out's dtype.
+  uint64_t minus_one;
+  bool big_endian;
+};
+
+using BitEpilogue = std::variant<DistanceEpilogue, ScaledDotEpilogue, ThresholdEpilogue>;
+
+RABBET_DECLARE_KERNELS(void pack(const PackProblem& problem, const Queue& queue);
+                       void unpack(const UnpackProblem& problem, const Queue& queue);
+                       void bit_product(const Product& product, const BitEpilogue& epilogue,
+                                        const Queue& queue);)
+
+namespace gpu {
+/// Fills the epilogue's popcounts.
+void count_bits(const Product& product, const DistanceEpilogue& distance, const Queue& queue);
+}  // namespace gpu
+
+namespace sm90 {
+void bit_product(const Product& product, const BitEpilogue& epilogue, const Queue& queue);
+}
+
+}  // namespace rabbet::detail

@@ -1,0 +1,112 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/backend.h"
+#include "core/dtypes.h"
+#include "core/interrupt.h"
+#include "core/layout.h"
+#include "ops/bits/search/math.h"
+#include "ops/bits/search/plan.h"
+
+namespace rabbet::detail {
+
+/// A batch of queries, and the workers' lists for them.
+struct SearchProblem {
+  Rows queries;
+  Rows codes;
+  const uint8_t* mask;  ///< Null to keep every row.
+  int k;
+  Neighbors out;
+  int workers;  ///< One that has two lists for a query counts as two.
+  int capacity;
+  Key* lists;      ///< [query][worker][capacity]
+  int32_t* sizes;  ///< [query][worker]
+
+  [[nodiscard]] RABBET_HOST_DEVICE Key* list(int64_t query, int worker) const {
+    return lists + (query * workers + worker) * capacity;
+  }
+  [[nodiscard]] RABBET_HOST_DEVICE int32_t& size(int64_t query, int worker) const {
+    return sizes[query * workers + worker];
+  }
+  [[nodiscard]] RABBET_HOST_DEVICE bool keeps(int64_t row) const {
+    return row < codes.count && (mask == nullptr || mask[row] != 0);
+  }
+};
+
+/// What a merge leaves for the next round.
+struct Standing {
+  Key bound;
+  int32_t count;  ///< Of the query's best keys so far.
+};
+
+/// One scan on a GPU, and the merge after it.
+struct SearchRound {
+  TileOrder order;
+  int64_t first_tile;
+  int64_t tiles;
+  int64_t worker_step;  ///< From one of a worker's tiles to its next.
+  int workers;          ///< Those that have a tile.
+  int lists;            ///< Theirs, for each query.
+  bool first;           ///< There are no standings yet.
+  bool seeds;
+  bool last;
+  Standing* standings;  ///< [query]
+  Key* best;            ///< [query][k], in no order.
+};
+
+struct RescoreProblem {
+  using VectorTypes = TypeList<int8_t, Float16, BFloat16, float, double>;
+
+  Rows queries;
+  const char* vectors;
+  DType vector_dtype;
+  int64_t vector_count;
+  int64_t row_stride_bytes;
+  int64_t element_stride_bytes;
+  const int64_t* candidates;
+  int64_t candidate_count;  ///< For each query.
+  Scored* scored;           ///< [query][candidate]
+  int64_t k;
+  float* scores;
+  int64_t* ids;
+
+  [[nodiscard]] RABBET_HOST_DEVICE bool has_row(int64_t id) const {
+    return id >= 0 && id < vector_count;
+  }
+
+  /// From a query's candidates, of which the first k are sorted.
+  RABBET_HOST_DEVICE void write(int64_t query, int64_t rank, const Scored* sorted) const {
+    const Scored result = rank < candidate_count ? sorted[rank] : Scored::skipped();
+    scores[query * k + rank] = result.score();
+    ids[query * k + rank] = result.id;
+  }
+};
+
+RABBET_DECLARE_KERNELS(void rescore(const RescoreProblem& problem, const Queue& queue);)
+
+/// `prepared` has plan.query_bytes for each query.
+RABBET_DECLARE_CPU_KERNELS(void search(const SearchProblem& problem, const CpuSearchPlan& plan,
+                                       char* prepared, Interruption& interruption);)
+
+// What the CPU kernels need of the standard library, compiled once for all instruction sets.
+namespace cpu {
+/// Moves the k smallest keys to the front, and returns the bound that they give.
+Key keep_smallest(Key* keys, int count, int k);
+/// Writes a query's results from its workers' lists, which it uses up.
+void merge(const SearchProblem& problem, int64_t query);
+/// Writes a query's results from its scored candidates.
+void rank(const RescoreProblem& problem, int64_t query);
+}  // namespace cpu
+
+namespace gpu {
+void scan(const SearchProblem& problem, const SearchRound& round, const Queue& queue);
+void merge(const SearchProblem& problem, const SearchRound& round, const Queue& queue);
+}  // namespace gpu
+
+namespace sm90 {
+void scan(const SearchProblem& problem, const SearchRound& round, const GpuSearchPlan& plan,
+          const Queue& queue);
+}
+
+}  // namespace rabbet::detail

@@ -1,0 +1,95 @@
+// How a search is divided among workers and, on a GPU, into rounds.
+//
+// A worker scans its share of the rows for a group of queries. It has a list for each, to which it
+// adds the keys that are under the query's bound; when one fills, it keeps the best and lowers its
+// own copy of the bound. So the result never depends on how tight a bound is, and only the time
+// does.
+#pragma once
+
+#include <cstdint>
+
+#include "core/backend.h"
+#include "ops/bits/search/math.h"
+
+namespace rabbet::detail {
+
+struct SearchShape {
+  int64_t queries;
+  int64_t codes;
+  int64_t bytes;
+  int k;
+  bool aligned = true;  ///< The codes start at multiples of 16 bytes.
+};
+
+TileOrder spread_order(int64_t tiles);
+
+struct CpuSearchPlan {
+  static constexpr int kMostGroupQueries = 256;
+  /// The rows that are compared with a query at once.
+  static constexpr int kPanelRows = 64;
+
+  int group_queries;
+  int64_t batch_queries;  ///< Those that have lists at one time.
+  /// For each group. They take the tiles in turn, so that a mask which keeps one stretch of the
+  /// rows leaves work for all of them.
+  int workers;
+  int64_t tile_rows;
+  int64_t worker_rows;  ///< The most that one worker scans.
+  int capacity;         ///< Of a list.
+  int64_t query_bytes;  ///< Room for a query as the micro-kernel reads it.
+};
+
+CpuSearchPlan plan_cpu_search(const SearchShape& shape, int threads);
+
+/// The shared memory of the Hopper scan: stages of codes, then these.
+struct ScanLayout {
+  static constexpr int kTileRows = 256;
+  static constexpr int kStepQueries = 64;
+  static constexpr int kBlockBytes = 128;  ///< Of a row, in a stage.
+  static constexpr int kStageBytes = kTileRows * kBlockBytes;
+  /// A quarter of a tile's terms, padded so that the four start in different banks.
+  static constexpr int kTermPitch = kTileRows / 4 + 4;
+  static constexpr int kMaxSharedBytes = 227 * 1024;
+  /// Memory delivers rows up to this long faster than one warpgroup can filter them.
+  static constexpr int kMostBytesInTurns = 64;
+
+  int stages;
+  int queries_offset;
+  int terms_offset;
+  int states_offset;
+  int barriers_offset;
+  int shared_bytes;
+};
+
+/// On a GPU each round scans the next stretch of the tile order, and a merge of the workers' lists
+/// then gives all of them the bound for the next. A seeding round comes first: it lists only the
+/// best of every kChainRows rows, for a first bound, and its tiles are scanned again.
+struct GpuSearchPlan {
+  static constexpr int kChainRows = 16;
+  /// The lanes that add to a list at once, and so the room that it must have.
+  static constexpr int kListLanes = 4;
+  static constexpr int kWarpQueries = 16;
+  static constexpr int kPortableTileRows = 64;
+  static constexpr int kMostWorkers = 1024;
+  static constexpr int kMostRounds = 16;
+
+  bool hopper;
+  ScanLayout layout;
+  int group_queries;      ///< A block's on Hopper, and otherwise a warp's.
+  int64_t batch_queries;  ///< Those that have lists at one time.
+  int workers;            ///< For each group.
+  /// 2 where a block's warpgroups have the same queries and take its tiles in turn; otherwise 1.
+  int worker_lists = 1;
+  int capacity;  ///< Of a list.
+  TileOrder order;
+  int64_t seed_tiles;  ///< 0 when there are too few rows to seed from.
+  int rounds;
+  int64_t round_ends[kMostRounds];
+};
+
+/// The bytes at whose multiples the codes must start, or else be copied.
+int64_t code_alignment(int64_t queries, int64_t codes, const DeviceCaps& caps);
+
+GpuSearchPlan plan_gpu_search(const SearchShape& shape, const DeviceCaps& caps);
+
+}  // namespace rabbet::detail

@@ -1,0 +1,397 @@
+// The scan on Hopper. A block is one worker for up to 512 queries, which stay in shared memory
+// while tiles of 256 codes stream past, 128 bytes of each row to a stage. For a few queries that is
+// bound by reading the codes, and for many by the tensor cores.
+//
+// Warp 0       One thread waits on empty[s], then has TMA fill stage s.
+// Warps 1-3    Wait on full[s] and count the bits of its rows, so that the codes are read once.
+//              With a tile's last stage they leave its terms, and they arrive on counted[s].
+// Warps 4-11   One or two warpgroups. For each 64 of their queries they run wgmma over the tile and
+//              filter the result. One has the tensor cores while the other filters. With few
+//              queries and short rows, two take the tiles in turn instead, each with lists of its
+//              own.
+//
+// distance = popcount(query) + popcount(code) - 2 popcount(query & code). The first is the query's
+// offset, and the second is in the code's term, with its place in a chain and whether it is masked.
+// So a score costs one multiply-add, and half of a three-way minimum. TMA reads zeros past the
+// edges, which add to none of the three.
+#include "cuda/overlap.cuh"
+#include "cuda/shared_memory.cuh"
+#include "cuda/tma.cuh"
+#include "cuda/wgmma.cuh"
+#include "ops/bits/search/filter.cuh"
+
+namespace rabbet::detail::sm90 {
+namespace {
+
+using gpu::kChainRows;
+using gpu::kWarpSize;
+using gpu::QueryState;
+
+constexpr int kTileRows = ScanLayout::kTileRows;
+constexpr int kStepQueries = ScanLayout::kStepQueries;
+constexpr int kBlockBytes = ScanLayout::kBlockBytes;
+constexpr int kDepthBytes = 32;  ///< What one instruction takes of a row.
+constexpr int kGroupThreads = 4 * kWarpSize;
+constexpr int kCountingThreads = 3 * kWarpSize;
+static_assert(ScanLayout::kMostBytesInTurns == 2 * kDepthBytes);
+
+using Filter = gpu::Filter<kTileRows / 64>;
+
+struct AndPopcount {
+  static constexpr char kWgmma[] = "k256.s32.b1.b1.and.popc";
+  static constexpr char kSigns[] = "";
+};
+
+struct Scan {
+  CUtensorMap queries;
+  CUtensorMap codes;
+  SearchProblem problem;
+  SearchRound round;
+  ScanLayout layout;
+  int group_queries;
+  int groups;
+  int warpgroups;
+  /// Of a warpgroup, for each tile. Dividing for it on the GPU would move the whole loop out of
+  /// the uniform registers.
+  int steps;
+  int span_bytes;  ///< A row, in whole stages.
+  /// What TMA writes of a row in a stage. It is slow to fill most of a wide box with zeros.
+  int box_bytes;
+};
+
+/// A place in the ring of stages.
+struct Slot {
+  int stage = 0;
+  uint32_t parity = 0;
+};
+
+/// kDepth is the instructions that a row takes if it fits in a stage, and otherwise 0. With so few
+/// to a step, the loops of the general case would cost as much as the filter.
+template <int kDepth, bool kTakesTurns>
+class ScanBlock {
+ public:
+  // Neighbouring blocks take the same tiles for different queries, so all but one find them in L2.
+  __device__ ScanBlock(char* shared, const Scan& scan)
+      : shared_(shared),
+        scan_(scan),
+        worker_(blockIdx.x / scan.groups),
+        first_query_(blockIdx.x % scan.groups * scan.group_queries) {}
+
+  __device__ void set_up() const {
+    const int thread = threadIdx.x;
+    if (thread < scan_.layout.stages) {
+      ptx::mbarrier_init(full(thread), 1);
+      ptx::mbarrier_init(counted(thread), +kCountingThreads);
+      ptx::mbarrier_init(empty(thread), (kTakesTurns ? 1 : scan_.warpgroups) * kGroupThreads);
+    } else if (thread == kWarpSize) {
+      ptx::mbarrier_init(queries_full(), 1);
+      prefetch_description(scan_.queries);
+      prefetch_description(scan_.codes);
+    }
+    // The instructions may take more of a row than TMA writes.
+    for (int byte = scan_.box_bytes; byte < kStageDepth * kDepthBytes; byte += 16) {
+      for (int row = thread; row < scan_.layout.stages * kTileRows; row += blockDim.x) {
+        *reinterpret_cast<uint4*>(codes_in(0) + swizzled(row, byte)) = {};
+      }
+    }
+    ptx::fence_proxy_async(ptx::space_shared);
+    __syncthreads();
+  }
+
+  __device__ void load() const {
+    expect(queries_full(), span() * scan_.group_queries);
+    for (int byte = 0; byte < span(); byte += kBlockBytes) {
+      for (int query = 0; query < scan_.group_queries; query += kStepQueries) {
+        load_box(queries_at(byte, query), scan_.queries, byte, first_query_ + query, queries_full(),
+                 1);
+      }
+    }
+    Slot slot;
+    gpu::for_each_tile<int>(scan_.round, worker_, kTileRows, [&](int first_row, int) {
+      for (int byte = 0; byte < span(); byte += kBlockBytes, advance(slot)) {
+        wait(empty(slot.stage), slot.parity ^ 1);
+        expect(full(slot.stage), scan_.box_bytes * kTileRows);
+        load_box(codes_in(slot.stage), scan_.codes, byte, first_row, full(slot.stage), 1);
+      }
+    });
+  }
+
+  __device__ void count_bits() const {
+    constexpr int kRowsEach = ceil_div(kTileRows, kCountingThreads);
+    const int thread = threadIdx.x - kWarpSize;
+    const auto row_of = [&](int i) { return (thread + i * kCountingThreads) % kTileRows; };
+    const int count = static_cast<int>(scan_.problem.codes.count);
+    const uint8_t* mask = scan_.problem.mask;
+    // The mask is read a tile ahead, or its latency would hold up the ring.
+    uint32_t ahead[kRowsEach];
+    const auto read_mask = [&](int first_row) {
+#pragma unroll
+      for (int i = 0; i < kRowsEach; ++i) ahead[i] = first_row + row_of(i) < count;
+      if (mask == nullptr) return;
+#pragma unroll
+      for (int i = 0; i < kRowsEach; ++i) {
+        if (ahead[i] != 0) ahead[i] = mask[first_row + row_of(i)];
+      }
+    };
+    bool started = false;
+    Slot slot;
+    gpu::for_each_tile<int>(scan_.round, worker_, kTileRows, [&](int first_row, int next_row) {
+      if (!started) read_mask(first_row);
+      started = true;
+      int counts[kRowsEach];
+#pragma unroll
+      for (int i = 0; i < kRowsEach; ++i)
+        counts[i] = ahead[i] != 0 ? 0 : gpu::kExcluded / kChainRows;
+      read_mask(next_row);
+#pragma unroll 1
+      for (int byte = 0; byte < span(); byte += kBlockBytes, advance(slot)) {
+        wait(full(slot.stage), slot.parity);
+        const auto add_row = [&](int i) {
+          counts[i] += count_row(codes_in(slot.stage), row_of(i));
+        };
+        // With turns these warps set the pace, so all their loads go first. Otherwise such a burst
+        // would hold up the warps that filter.
+#pragma unroll
+        for (int i = 0; i < kRowsEach && kTakesTurns; ++i) add_row(i);
+#pragma unroll
+        for (int i = 0; i < kRowsEach; ++i) {
+          const int row = thread + i * kCountingThreads;
+          if (row >= kTileRows) continue;
+          if constexpr (!kTakesTurns) add_row(i);
+          terms_in(slot.stage, row / 2 % 4)[row / 8 * 2 + row % 2] =
+              counts[i] * kChainRows + Filter::place_of(row);
+        }
+        ptx::mbarrier_arrive(counted(slot.stage));
+      }
+    });
+  }
+
+  /// `warp` counts from the first that multiplies.
+  __device__ void multiply_and_filter(int warp) const {
+    start_queries(warp);
+    const uint64_t first_a =
+        describe_operand(shared_address(queries_at(0, query_of(warp / 4 * kStepQueries))));
+    const int list = kTakesTurns ? 2 * worker_ + warp / 4 : worker_;
+    bool skips = warp < 4;
+    Slot start;
+    gpu::for_each_tile<int>(scan_.round, worker_, kTileRows, [&](int first_row, int) {
+      skips = !skips;
+      if (kTakesTurns && skips) return advance(start);
+      if constexpr (kDepth > 0) wait(counted(start.stage), start.parity);
+      Slot slot;
+      int last_stage = 0;
+      Terms terms;
+      uint64_t a = first_a;
+      int query = warp * GpuSearchPlan::kWarpQueries;
+#pragma unroll 1
+      for (int left = scan_.steps; left > 0; --left) {
+        Filter::Scores scores;
+        slot = start;
+        last_stage = start_product(scores, a, slot, left == 1);
+        // Whatever can be is done before the wait, while the tensor cores work.
+        if (left == scan_.steps) load_terms(terms, last_stage);
+        Filter filter(states() + query, first_row);
+        wgmma_wait<0>();
+        pin(scores);
+#pragma unroll
+        for (int i = 0; i < kTileRows / 2; ++i) {
+          scores[i] = terms[i / 4 * 2 + i % 2] - 2 * kChainRows * scores[i];
+        }
+        if (filter.finds_any(scores)) [[unlikely]] {
+          filter.collect(scores, scan_.problem,
+                         scan_.problem.list(first_query_ + query_of(query), list),
+                         scan_.round.seeds);
+          // Loading them again leaves their registers to the call above.
+          load_terms(terms, last_stage);
+        }
+        query += step_stride();
+        a += descriptor_step(step_stride() * kBlockBytes);
+      }
+      ptx::mbarrier_arrive(empty(last_stage));
+      start = slot;
+    });
+    for_own_queries(warp, [&](int query) {
+      if (first_query_ + query_of(query) < scan_.problem.queries.count) {
+        scan_.problem.size(first_query_ + query_of(query), list) = states()[query].count;
+      }
+    });
+  }
+
+ private:
+  static constexpr int kStageDepth = kDepth > 0 ? kDepth : kBlockBytes / kDepthBytes;
+  using Terms = uint32_t[kTileRows / 4];
+
+  /// Within the group, from the index of its state.
+  __device__ static int query_of(int state) { return kTakesTurns ? state % kStepQueries : state; }
+
+  /// Shares a warp's queries among its lanes.
+  template <class Function>
+  __device__ __forceinline__ void for_own_queries(int warp, const Function& function) const {
+    constexpr int kWarpQueries = GpuSearchPlan::kWarpQueries;
+    int query = warp * kWarpQueries + lane() % kWarpQueries + lane() / kWarpQueries * step_stride();
+#pragma unroll 1
+    for (; query < scan_.steps * step_stride(); query += 2 * step_stride()) function(query);
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void start_queries(int warp) const {
+    wait(queries_full(), 0);
+    for_own_queries(warp, [&](int query) {
+      int count = 0;
+#pragma unroll 1
+      for (int byte = 0; byte < span(); byte += kBlockBytes) {
+        count += count_row(queries_at(byte, 0), query_of(query));
+      }
+      states()[query] =
+          QueryState::starting(scan_.problem, scan_.round, first_query_ + query_of(query), count);
+    });
+  }
+
+  /// Starts 64 queries times a tile, moves `slot` past it, and returns its last stage. The
+  /// warpgroup's last step `frees` the others, so a tile need not fit in the ring if it has only
+  /// one.
+  __device__ __forceinline__ int start_product(Filter::Scores& sums, uint64_t a, Slot& slot,
+                                               bool frees) const {
+    int previous = 0;
+#pragma unroll 1
+    for (int byte = 0; byte < span(); byte += kBlockBytes, advance(slot)) {
+      const uint64_t b = describe_operand(shared_address(shared_)) +
+                         descriptor_step(slot.stage * ScanLayout::kStageBytes);
+      if constexpr (kDepth == 0) wait(counted(slot.stage), slot.parity);
+      wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < kStageDepth; ++i) {
+        wgmma<AndPopcount>(sums, a + 2 * i, b + 2 * i, byte > 0 || i > 0);
+      }
+      wgmma_commit();
+      if (byte > 0) {
+        wgmma_wait<1>();
+        if (frees) ptx::mbarrier_arrive(empty(previous));
+      }
+      previous = slot.stage;
+      a += descriptor_step(scan_.group_queries * kBlockBytes);
+    }
+    return previous;
+  }
+
+  __device__ __forceinline__ void load_terms(Terms& terms, int stage) const {
+    const auto* from = reinterpret_cast<const Pack<uint32_t, 4>*>(terms_in(stage, lane() % 4));
+#pragma unroll
+    for (int i = 0; i < kTileRows / 16; ++i) {
+      const Pack<uint32_t, 4> four = from[i];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) terms[4 * i + j] = four.values[j];
+    }
+  }
+
+  /// The set bits in a swizzled row.
+  __device__ __forceinline__ static int count_row(const char* rows, int row) {
+    int count = 0;
+#pragma unroll
+    for (int byte = 0; byte < kStageDepth * kDepthBytes; byte += 16) {
+      const uint4 words = *reinterpret_cast<const uint4*>(rows + swizzled(row, byte));
+      // A carry-save adder saves one of four counts, which are the slowest instruction here.
+      const uint32_t twos = (words.x & words.y) | (words.z & (words.x | words.y));
+      count += __popc(words.x ^ words.y ^ words.z) + 2 * __popc(twos) + __popc(words.w);
+    }
+    return count;
+  }
+
+  /// What moves an operand's description on by so many bytes.
+  __device__ static uint32_t descriptor_step(uint32_t bytes) { return bytes / 16; }
+
+  __device__ static void expect(uint64_t* barrier, int bytes) {
+    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, barrier,
+                                   bytes);
+  }
+  __device__ void advance(Slot& slot) const {
+    const bool wraps = slot.stage + 1 == scan_.layout.stages;
+    slot = {wraps ? 0 : slot.stage + 1, slot.parity ^ wraps};
+  }
+  __device__ static int lane() { return threadIdx.x % kWarpSize; }
+  __device__ int span() const { return kDepth > 0 ? kBlockBytes : scan_.span_bytes; }
+  __device__ int step_stride() const { return scan_.warpgroups * kStepQueries; }
+  __device__ char* codes_in(int stage) const { return shared_ + stage * ScanLayout::kStageBytes; }
+  __device__ char* queries_at(int byte, int query) const {
+    return shared_ + scan_.layout.queries_offset + byte * scan_.group_queries + query * kBlockBytes;
+  }
+  /// Those of the lanes with this lane % 4, in the order of their scores.
+  __device__ uint32_t* terms_in(int stage, int quarter) const {
+    return reinterpret_cast<uint32_t*>(shared_ + scan_.layout.terms_offset) +
+           (4 * stage + quarter) * ScanLayout::kTermPitch;
+  }
+  __device__ QueryState* states() const {
+    return reinterpret_cast<QueryState*>(shared_ + scan_.layout.states_offset);
+  }
+  __device__ uint64_t* queries_full() const {
+    return reinterpret_cast<uint64_t*>(shared_ + scan_.layout.barriers_offset);
+  }
+  __device__ uint64_t* full(int stage) const { return queries_full() + 1 + 3 * stage; }
+  __device__ uint64_t* counted(int stage) const { return full(stage) + 1; }
+  __device__ uint64_t* empty(int stage) const { return full(stage) + 2; }
+
+  char* shared_;
+  const Scan& scan_;
+  int worker_;
+  int first_query_;
+};
+
+template <int kDepth, bool kTakesTurns>
+__global__ void __launch_bounds__(3 * kGroupThreads, 1)
+    scan_kernel(const __grid_constant__ Scan scan) {
+  // The swizzle repeats every 1024 bytes.
+  extern __shared__ __align__(1024) char shared[];
+  const ScanBlock<kDepth, kTakesTurns> block(shared, scan);
+  block.set_up();
+  gpu::follow_previous_kernel();
+
+  const int warp = __shfl_sync(gpu::kAllLanes, threadIdx.x / kWarpSize, 0);
+  if (warp >= 4) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    block.multiply_and_filter(warp - 4);
+  } else {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    if (warp > 0) {
+      block.count_bits();
+    } else if (elect_one()) {
+      block.load();
+    }
+  }
+}
+
+template <int kDepth, bool kTakesTurns = false>
+void launch(const Scan& scan, const gpu::Grid& grid, const Queue& queue) {
+  constexpr auto kKernel = scan_kernel<kDepth, kTakesTurns>;
+  gpu::allow_all_shared_memory<kKernel>(queue.caps);
+  gpu::launch(kKernel, gpu::starting_early(grid, queue), queue.stream, scan);
+}
+
+}  // namespace
+
+void scan(const SearchProblem& problem, const SearchRound& round, const GpuSearchPlan& plan,
+          const Queue& queue) {
+  const int warpgroups = plan.group_queries > kStepQueries ? 2 : plan.worker_lists;
+  const int box_bytes = smaller<int64_t>(round_up(problem.codes.length, 16), kBlockBytes);
+  const Scan scan{.queries = describe_matrix(problem.queries, kStepQueries),
+                  .codes = describe_matrix(problem.codes, kTileRows, box_bytes),
+                  .problem = problem,
+                  .round = round,
+                  .layout = plan.layout,
+                  .group_queries = plan.group_queries,
+                  .groups = static_cast<int>(ceil_div(problem.queries.count, plan.group_queries)),
+                  .warpgroups = warpgroups,
+                  .steps = plan.group_queries * plan.worker_lists / (warpgroups * kStepQueries),
+                  .span_bytes = static_cast<int>(round_up(problem.codes.length, kBlockBytes)),
+                  .box_bytes = box_bytes};
+  const int64_t depth = ceil_div(problem.codes.length, kDepthBytes);
+  const gpu::Grid grid{.blocks = int64_t{scan.groups} * round.workers,
+                       .threads = (1 + scan.warpgroups) * kGroupThreads,
+                       .shared_bytes = plan.layout.shared_bytes};
+  if (plan.worker_lists == 2) return launch<2, true>(scan, grid, queue);
+  if (depth <= 2) return launch<2>(scan, grid, queue);
+  if (depth == 3) return launch<3>(scan, grid, queue);
+  if (depth == 4) return launch<4>(scan, grid, queue);
+  launch<0>(scan, grid, queue);
+}
+
+}  // namespace rabbet::detail::sm90

@@ -1,0 +1,5 @@
+rabbet_sources(
+  HOST op.cpp
+  CPU structure_cpu.cpp
+  PORTABLE structure_cuda.cu
+  OVERLAPPING sort_cuda.cu)

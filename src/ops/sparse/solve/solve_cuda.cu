@@ -1,0 +1,112 @@
+// The passes of solve.h on the GPU. Each thread block leaves its part of a sum in memory, and the
+// last one to end adds the parts in a fixed order.
+#include "cuda/scalar.cuh"
+#include "ops/sparse/solve/solve.h"
+#include "ops/sparse/warp.cuh"
+
+namespace rabbet::detail::gpu {
+namespace {
+
+/// Thread blocks of a pass on each SM. Its grid is no larger, since each adds a part to sum.
+constexpr int kResident = 5;
+
+/// Leaves the totals in thread 0.
+template <int kSums>
+__device__ __forceinline__ void sum_over_block(double* sums) {
+  constexpr int kWarps = kThreads / kWarpSize;
+  __shared__ double of_warp[kSums][kWarps];
+#pragma unroll
+  for (int s = 0; s < kSums; ++s) {
+    sums[s] = sum_over_team(sums[s], kWarpSize);
+    if (threadIdx.x % kWarpSize == 0) of_warp[s][threadIdx.x / kWarpSize] = sums[s];
+  }
+  __syncthreads();
+  if (threadIdx.x >= kWarpSize) return;
+#pragma unroll
+  for (int s = 0; s < kSums; ++s) sums[s] = sum_over_team(of_warp[s][threadIdx.x % kWarps], kWarps);
+}
+
+template <class Work>
+__global__ void __launch_bounds__(kThreads, kResident)
+    pass_kernel(const __grid_constant__ SolveProblem problem) {
+  if (Work::kInStep && problem.state->stopped != 0) return;
+  const Work work(problem);
+  const int32_t side = problem.matrix.block_rows;
+  const int64_t size = problem.matrix.grid_rows * side;
+  double sums[kMostSums] = {};
+#pragma unroll 1
+  for (int64_t i = global_thread(); i < size; i += grid_threads())
+    work(i, divide(i, side).rest, sums);
+
+  if constexpr (Work::kSums > 0) {
+    sum_over_block<Work::kSums>(sums);
+    bool last = false;
+    if (threadIdx.x == 0) {
+#pragma unroll
+      for (int s = 0; s < Work::kSums; ++s) problem.parts[s * kMostParts + blockIdx.x] = sums[s];
+      __threadfence();
+      last = atomicInc(&problem.state->parts_done, gridDim.x - 1) == gridDim.x - 1;
+      __threadfence();
+    }
+    if (__syncthreads_or(last) == 0) return;
+#pragma unroll
+    for (int s = 0; s < Work::kSums; ++s) {
+      sums[s] = 0;
+#pragma unroll
+      for (int first = 0; first < kMostParts; first += kThreads) {
+        const int part = first + threadIdx.x;
+        sums[s] += part < gridDim.x ? __ldcg(problem.parts + s * kMostParts + part) : 0;
+      }
+    }
+    sum_over_block<Work::kSums>(sums);
+    if (threadIdx.x == 0) work.finish(sums);
+  }
+}
+
+struct ThreadBlock {
+  __device__ static int32_t member() { return threadIdx.x; }
+  __device__ static int32_t size() { return kThreads; }
+  __device__ static bool agree(bool verdict) { return __syncthreads_and(verdict) != 0; }
+};
+
+template <class T, class Team>
+__global__ void __launch_bounds__(kThreads, 3)
+    invert_kernel(const __grid_constant__ SolveProblem problem) {
+  const int64_t row = global_thread() / Team::size();
+  if (row < problem.matrix.grid_rows) invert_diagonal_block<T, Team>(problem, row);
+}
+
+}  // namespace
+
+void prepare_solve(const SolveProblem& problem, const Queue& queue) {
+  clear(problem.state, sizeof(SolveState), queue.stream);
+  if (problem.inverses == nullptr) return;
+  const int64_t rows = problem.matrix.grid_rows;
+  visit<float, double>(problem.matrix.dtype, [&]<class T>(T) {
+    if (problem.matrix.block_rows <= 8) {
+      launch(invert_kernel<T, Alone>, {ceil_div(rows, kThreads), kThreads}, queue.stream, problem);
+    } else {
+      launch(invert_kernel<T, ThreadBlock>, {rows, kThreads}, queue.stream, problem);
+    }
+  });
+}
+
+void run_pass(Pass pass, const SolveProblem& problem, const Queue& queue) {
+  const int64_t size = problem.matrix.grid_rows * problem.matrix.block_rows;
+  const Grid grid{
+      smaller(ceil_div(size, kThreads), smaller(kResident * queue.caps.sm_count, kMostParts)),
+      kThreads};
+  visit_pass(problem.matrix.dtype, pass,
+             [&]<class Work>(Work*) { launch(pass_kernel<Work>, grid, queue.stream, problem); });
+}
+
+SolveState read_state(const SolveProblem& problem, const Queue& queue) {
+  const auto stream = static_cast<cudaStream_t>(queue.stream);
+  SolveState state;
+  check_cuda(cudaMemcpyAsync(&state, problem.state, sizeof(state), cudaMemcpyDeviceToHost, stream),
+             "copy to the host");
+  check_cuda(cudaStreamSynchronize(stream), "wait for a stream");
+  return state;
+}
+
+}  // namespace rabbet::detail::gpu

@@ -1,0 +1,4 @@
+rabbet_sources(
+  HOST op.cpp
+  CPU solve_cpu.cpp
+  PORTABLE solve_cuda.cu)
