@@ -1,6 +1,6 @@
 // The int8 and float8 micro-kernels. The int8 ones are exact: vpmaddubsw would double AVX2's rate,
 // but it saturates.
-#include "ops/quant/kernels.h"
+#include "ops/quant/product/kernels.h"
 #include "product/cpu.h"
 
 namespace rabbet::detail::RABBET_TARGET {

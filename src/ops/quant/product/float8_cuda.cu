@@ -1,6 +1,6 @@
 // The float8 product for any GPU from sm_80, whose tensor cores take float16, which holds every
 // float8 exactly.
-#include "ops/quant/kernels.h"
+#include "ops/quant/product/kernels.h"
 #include "product/portable.cuh"
 
 namespace rabbet::detail::gpu {

@@ -5,7 +5,7 @@
 
 #include "cuda/overlap.cuh"
 #include "cuda/scalar.cuh"
-#include "ops/quant/kernels.h"
+#include "ops/quant/quantize/kernels.h"
 
 namespace rabbet::detail::gpu {
 namespace {

@@ -1,6 +1,7 @@
 #include "core/check.h"
 #include "core/frame.h"
-#include "ops/quant/kernels.h"
+#include "ops/quant/product/kernels.h"
+#include "ops/quant/scales.h"
 #include "rabbet/quant.h"
 
 namespace rabbet::quant {
@@ -10,25 +11,6 @@ using namespace detail;
 
 constexpr DTypeSet kScaledOutputs = DTypeSet(DType::kFloat16) | DType::kBFloat16 | DType::kFloat32;
 
-/// A Scale or ZeroPoint for the rows of `matrix`.
-template <class T>
-void check_per_row(const char* op, const Checker& check, const char* name,
-                   const std::variant<T, TensorView>& given, const TensorView& matrix) {
-  const auto* view = std::get_if<TensorView>(&given);
-  if (view == nullptr) {
-    if constexpr (std::is_integral_v<T>) check.range(name, std::get<T>(given), INT8_MIN, INT8_MAX);
-    return;
-  }
-  check.input(name, *view, std::is_integral_v<T> ? DType::kInt32 : kFloats);
-  const Dims rows = leading(matrix.shape);
-  const Dims column = with_last(matrix.shape, 1);
-  if (view->numel() != 1 && view->shape != rows && view->shape != column) {
-    throw ValueError(op, name, " has shape ", view->shape,
-                     ", but the rows it belongs to have shape ", rows, "; expected one element, ",
-                     rows, " or ", column, ".");
-  }
-}
-
 void check_per_column(const char* op, const Checker& check, const Scale& scale, int64_t n) {
   const auto* view = std::get_if<TensorView>(&scale);
   if (view == nullptr) return;
@@ -37,18 +19,6 @@ void check_per_column(const char* op, const Checker& check, const Scale& scale, 
   if (view->numel() != 1 && shape != Dims{n} && shape != Dims{1, n} && shape != Dims{n, 1}) {
     throw ValueError(op, "scale_b has shape ", shape, ", but b has ", n,
                      " columns; expected one element, (", n, ",), (1, ", n, ") or (", n, ", 1).");
-  }
-}
-
-template <class T>
-PerIndex<T> stage(Frame& frame, const std::variant<T, TensorView>& given) {
-  if (const auto* view = std::get_if<TensorView>(&given)) return {frame.strided_input(*view), 0};
-  return {{}, std::get<T>(given)};
-}
-
-void check_symmetric(const char* op, DType dtype, bool has_zero_point) {
-  if (has_zero_point && dtype != DType::kInt8) {
-    throw ValueError(op, dtype, " takes no zero point; expected the symmetric form, or int8.");
   }
 }
 
@@ -160,53 +130,9 @@ size_t size_or_run(const IntMmArgs& args, const Context* ctx) {
   });
 }
 
-constexpr const char* kQuantize = "rabbet.quant.quantize";
-
-Checker check_quantize(const TensorView& x, const TensorView& q, bool has_zero_point) {
-  const Checker check(kQuantize, "x", x);
-  check.input("x", x, kFloats);
-  check.axes("x", x, 1, kMaxDims, "(..., K)");
-  check.output("q", q, kQuantized, x.shape);
-  check_symmetric(kQuantize, q.dtype, has_zero_point);
-  return check;
-}
-
-size_t size_or_run(const QuantizeArgs& args, const Context* ctx) {
-  const Checker check = check_quantize(args.x, args.q, args.zero_point.has_value());
-  const Dims per_row = with_last(args.x.shape, 1);
-  check.output("scale", args.scale, DType::kFloat32, per_row);
-  if (args.zero_point) check.output("zero_point", *args.zero_point, DType::kInt32, per_row);
-
-  Frame frame(kQuantize, args.x.device, ctx);
-  QuantizeProblem problem{frame.rows_input(args.x), frame.rows_output(args.q)};
-  problem.scales = static_cast<float*>(frame.dense_output(args.scale));
-  if (args.zero_point) {
-    problem.zero_points = static_cast<int32_t*>(frame.dense_output(*args.zero_point));
-  }
-  return frame.run(
-      [&](const Queue& queue) { RABBET_KERNEL(queue.caps, quantize)(problem, queue); });
-}
-
-size_t size_or_run(const QuantizeStaticArgs& args, const Context* ctx) {
-  const Checker check = check_quantize(args.x, args.q, args.zero_point.has_value());
-  check_per_row(kQuantize, check, "scale", args.scale, args.x);
-  if (args.zero_point) check_per_row(kQuantize, check, "zero_point", *args.zero_point, args.x);
-
-  Frame frame(kQuantize, args.x.device, ctx);
-  if (args.q.numel() == 0) return frame.run([](const Queue&) {});
-  QuantizeProblem problem{frame.rows_input(args.x), {}};
-  problem.given_scale = stage(frame, args.scale);
-  if (args.zero_point) problem.given_zero_point = stage(frame, *args.zero_point);
-  problem.q = frame.rows_output(args.q);
-  return frame.run(
-      [&](const Queue& queue) { RABBET_KERNEL(queue.caps, quantize)(problem, queue); });
-}
-
 }  // namespace
 
 RABBET_DEFINE_OPERATOR(scaled_mm, ScaledMmArgs)
 RABBET_DEFINE_OPERATOR(int_mm, IntMmArgs)
-RABBET_DEFINE_OPERATOR(quantize, QuantizeArgs)
-RABBET_DEFINE_OPERATOR(quantize_static, QuantizeStaticArgs)
 
 }  // namespace rabbet::quant

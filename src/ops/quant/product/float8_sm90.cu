@@ -1,5 +1,5 @@
 // The float8 product on Hopper.
-#include "ops/quant/kernels.h"
+#include "ops/quant/product/kernels.h"
 #include "product/sm90.cuh"
 
 namespace rabbet::detail::sm90 {

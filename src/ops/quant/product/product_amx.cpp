@@ -1,6 +1,6 @@
 // The int8 product on AMX, the only operator that has a use for it. Its tiles take a and b just as
 // the driver lays them out for VNNI: rows of a, and panels of four bytes from each column.
-#include "ops/quant/kernels.h"
+#include "ops/quant/product/kernels.h"
 #include "product/cpu.h"
 
 namespace rabbet::detail::amx {

@@ -1,5 +1,5 @@
 #include "cpu/convert.h"
-#include "ops/quant/kernels.h"
+#include "ops/quant/quantize/kernels.h"
 #include "rabbet/detail/parallel.h"
 
 namespace rabbet::detail::RABBET_TARGET {

@@ -1,5 +1,5 @@
 // The int8 product for any GPU from sm_80.
-#include "ops/quant/kernels.h"
+#include "ops/quant/product/kernels.h"
 #include "product/portable.cuh"
 #include "product/row_sums.cuh"
 

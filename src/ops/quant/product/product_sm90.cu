@@ -1,6 +1,6 @@
 // The int8 product on Hopper.
 #include "cuda/scalar.cuh"
-#include "ops/quant/kernels.h"
+#include "ops/quant/product/kernels.h"
 #include "product/sm90.cuh"
 
 namespace rabbet::detail::sm90 {

@@ -1,0 +1,4 @@
+rabbet_sources(
+  HOST op.cpp
+  CPU quantize_cpu.cpp
+  OVERLAPPING quantize_cuda.cu)
