@@ -46,6 +46,7 @@ target_include_directories(rabbet PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(rabbet PRIVATE OpenMP::OpenMP_CXX)
 rabbet_internal(rabbet)
+rabbet_precompile(rabbet rabbet/tensor.h algorithm optional variant vector)
 
 foreach(isa IN LISTS rabbet_isas)
   rabbet_cpu_kernels(${isa})

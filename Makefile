@@ -1,62 +1,83 @@
 # Every target sets up what it needs in .venv and build/. nvcc is optional.
 PYTHON ?= python3
 WERROR ?= OFF
+# pip, or another program from PyPI that takes the options of `pip install`.
+INSTALLER ?= pip install
 
-BIN := $(CURDIR)/.venv/bin
+SHELL := bash
+export VIRTUAL_ENV := $(CURDIR)/.venv
+BIN := $(VIRTUAL_ENV)/bin
+TOOLS := .venv/ready-for-$(firstword $(INSTALLER))
 export PATH := $(BIN):$(PATH)
-export RABBET_BUILD_DIR := $(CURDIR)/build/native
+# With `make --jobs`, the builds that a recipe starts still choose their own number of jobs.
+unexport MAKEFLAGS
 
+comma := ,
+goal_is = $(filter $(1),$(MAKECMDGOALS))
 HAS_NVCC := $(shell command -v nvcc)
-HAS_GPU := $(and $(HAS_NVCC),$(shell nvidia-smi -L 2>/dev/null | grep -m1 ^GPU))
-CUPY := $(if $(HAS_GPU),cupy-cuda13x)
+# The compute capabilities of this machine's GPUs that rabbet supports, such as 86,90.
+PRESENT_GPUS := $(if $(HAS_NVCC),$(shell \
+	nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+	| awk '$$1 + 0 >= 8 { print $$1 * 10 }' | sort -nu | paste -sd,))
+
+# The GPUs to compile for: all, none, or compute capabilities. Without a GPU the tests compile for
+# Hopper, so that they can still check the generated code of every kernel.
+ifeq ($(HAS_NVCC),)
+GPUS ?= none
+else ifneq ($(call goal_is,test-gpu test-release),)
+GPUS ?= all
+else ifeq ($(filter-out demo bench,$(MAKECMDGOALS)),)
+GPUS ?= $(or $(PRESENT_GPUS),none)
+else
+GPUS ?= $(or $(PRESENT_GPUS),90)
+endif
+export RABBET_BUILD_DIR := $(CURDIR)/build/gpus-$(subst $(comma),-,$(GPUS))
+
+CUPY := $(if $(PRESENT_GPUS),cupy-cuda13x)
 DISASSEMBLER := $(if $(HAS_NVCC),nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm)
 CXX_SOURCES = $(shell find include src tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
 # $(call install,extras,whether to build the C++ tests,other packages). It rebuilds what changed.
-install = $(BIN)/pip install --quiet --no-compile --no-build-isolation --editable '.[$(1)]' $(3) \
+install = $(BIN)/$(INSTALLER) --quiet --no-compile --no-build-isolation --editable '.[$(1)]' $(3) \
 	--config-settings=build-dir=$(RABBET_BUILD_DIR) \
+	--config-settings=cmake.define.RABBET_CUDA=$(if $(filter none,$(GPUS)),OFF,AUTO) \
+	--config-settings=cmake.define.RABBET_GPUS=$(GPUS) \
 	--config-settings=cmake.define.RABBET_TESTS=$(2) \
 	--config-settings=cmake.define.RABBET_WERROR=$(WERROR)
-BUILDING = @echo 'Installing and building rabbet. The first time takes a few minutes.'
+BUILDING = @echo 'Installing and building rabbet (GPUs: $(GPUS)). The first time takes a few minutes.'
+# $(call timed,name of a stage) goes before a command, and prints how long that took.
+timed = @TIMEFORMAT='== $(1): %0R s, and %0U + %0S s of processor time'; time
 
-.PHONY: demo test test-gpu test-release lint format bench clean test-setup
-.NOTPARALLEL:
+.PHONY: demo test test-gpu test-release lint format bench clean
+.PHONY: test-setup test-cpp test-sanitized lint-python lint-cpp
 
-demo: .venv/ready
+demo: $(TOOLS)
 	$(BUILDING)
 	@$(call install,demo,OFF,$(CUPY))
 	$(BIN)/python -m rabbet demo $(ARGS)
 
-test: test-setup
-	$(RABBET_BUILD_DIR)/tests/cpp/rabbet_tests --gtest_brief=1
-	$(BIN)/cmake -S . -B build/sanitized -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
-		-DRABBET_CUDA=OFF -DRABBET_TESTS=ON -DRABBET_SANITIZE=ON
-	$(BIN)/cmake --build build/sanitized -- --quiet
-	build/sanitized/tests/cpp/rabbet_tests --gtest_brief=1
+# Some Python tests have deadlines, so under `make --jobs` they wait until all else is done.
+test: test-sanitized test-cpp $(call goal_is,lint)
 	@$(BIN)/python tools/gpu_suite.py status
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n auto --maxprocesses 4 -m 'not release' $(ARGS)
+	$(call timed,Python tests) OMP_WAIT_POLICY=PASSIVE \
+		$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'not release' $(ARGS)
 
 test-gpu: test-setup
-	$(BIN)/python tools/gpu_suite.py run $(RABBET_BUILD_DIR)/tests/cpp/rabbet_tests
+	$(BIN)/pytest -q tests/codegen
+	$(BIN)/python tools/gpu_suite.py run $(RABBET_BUILD_DIR)/tests/cpp/rabbet_tests $(ARGS)
 
 test-release: test-setup
 	$(BIN)/pytest -q -m release
 
-lint: .venv/ready
-	@$(call install,test$(comma)lint,ON)
-	$(BIN)/ruff check
-	$(BIN)/ruff format --check
-	$(BIN)/mypy
-	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
-	$(BIN)/python tools/clang_tidy.py $(RABBET_BUILD_DIR)
+lint: lint-python lint-cpp
 
-format: .venv/ready
+format: $(TOOLS)
 	@$(call install,lint,OFF)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CXX_SOURCES)
 
-bench: .venv/ready
+bench: $(TOOLS)
 	$(BUILDING)
 	@$(call install,bench,OFF)
 	$(BIN)/python benchmarks/run.py $(ARGS)
@@ -65,13 +86,30 @@ bench: .venv/ready
 clean:
 	rm -rf .venv build
 
-comma := ,
-
-test-setup: .venv/ready
+test-setup: $(TOOLS)
 	$(BUILDING)
-	@$(call install,test,ON,$(CUPY) $(DISASSEMBLER))
+	$(call timed,install and build) \
+		$(call install,test$(if $(call goal_is,lint),$(comma)lint),ON,$(CUPY) $(DISASSEMBLER))
 
-.venv/ready:
+test-cpp: test-setup
+	$(call timed,C++ tests) $(RABBET_BUILD_DIR)/tests/cpp/rabbet_tests --gtest_brief=1
+
+test-sanitized: $(TOOLS)
+	@$(BIN)/cmake -S . -B build/sanitized -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
+		-DRABBET_CUDA=OFF -DRABBET_TESTS=ON -DRABBET_SANITIZE=ON $(CMAKE_ARGS)
+	$(call timed,sanitizer build) $(BIN)/cmake --build build/sanitized -- --quiet
+	$(call timed,sanitized C++ tests) build/sanitized/tests/cpp/rabbet_tests --gtest_brief=1
+
+lint-python: test-setup
+	$(call timed,ruff) ($(BIN)/ruff check && $(BIN)/ruff format --check)
+	$(call timed,mypy) $(BIN)/mypy
+
+lint-cpp: test-setup
+	$(call timed,clang-format) $(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	$(call timed,clang-tidy) $(BIN)/python tools/clang_tidy.py $(RABBET_BUILD_DIR)
+
+$(TOOLS):
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --upgrade pip scikit-build-core nanobind cmake ninja
+	$(call timed,build tools) $(BIN)/pip install --quiet --no-compile --upgrade \
+		$(firstword $(INSTALLER)) scikit-build-core nanobind cmake ninja
 	touch $@

@@ -2,12 +2,14 @@
 
 if(RABBET_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
+  # Checking each access in a call, and not inline, finds the same faults and compiles faster.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-# What each sources.cmake under src/ calls, to list the files beside it by how they are compiled:
-# once (HOST), for each instruction set (CPU), for AMX, for one of the kinds of GPU code in Cuda.cmake, or into
-# the Python module.
+# Each sources.cmake under src/ calls this, to list the files beside it by how they are compiled:
+# once (HOST), for each instruction set (CPU), for AMX alone, as one of the three kinds of GPU code
+# that Cuda.cmake describes, or into the Python module.
 function(rabbet_sources)
   set(kinds HOST CPU AMX PORTABLE OVERLAPPING HOPPER PYTHON)
   cmake_parse_arguments(listed "" "" "${kinds}" ${ARGN})
@@ -17,7 +19,7 @@ function(rabbet_sources)
   endforeach()
 endfunction()
 
-# For a target that includes headers from src/.
+# Gives a target the include paths, definitions and flags that the code under src/ needs.
 function(rabbet_internal target)
   target_include_directories(${target} PRIVATE
     ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_BINARY_DIR}/generated)
@@ -25,8 +27,8 @@ function(rabbet_internal target)
     RABBET_VERSION="${PROJECT_VERSION}"
     $<$<BOOL:${RABBET_WITH_CUDA}>:RABBET_WITH_CUDA>
     $<$<BOOL:${RABBET_WITH_HOPPER}>:RABBET_WITH_HOPPER>)
-  # No contraction: where a multiply-add is fused, the source says so. The other two flags change no
-  # result, and let loops with square roots and selects vectorise.
+  # The compiler may not fuse a multiply and an add by itself, so every path rounds alike. The other
+  # two -f flags change no result, and let loops with square roots and conditions vectorise.
   target_compile_options(${target} PRIVATE
     "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-fno-math-errno;-fno-trapping-math>"
     $<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${RABBET_WERROR}>>:-Werror>
@@ -35,11 +37,25 @@ function(rabbet_internal target)
     $<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${RABBET_WERROR}>>:--Werror=all-warnings>)
 endfunction()
 
+# Parses the headers, given after the target, once for all of its C++ files. That is a third of the
+# time of a small file. A compiler cache could not store the results, so a build with one goes without.
+function(rabbet_precompile target)
+  if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
+    foreach(header IN LISTS ARGN)
+      target_precompile_headers(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:<${header}$<ANGLE-R>>")
+    endforeach()
+  endif()
+endfunction()
+
 function(rabbet_cpu_kernels isa)
   add_library(rabbet_${isa} OBJECT ${rabbet_${rabbet_source_list_${isa}}_sources})
   rabbet_internal(rabbet_${isa})
   target_compile_definitions(rabbet_${isa} PRIVATE RABBET_TARGET=${isa})
-  # Optimised in every build type: what is not inlined could be shared between instruction sets.
+  if(rabbet_source_list_${isa} STREQUAL "CPU")
+    rabbet_precompile(rabbet_${isa} rabbet/tensor.h cpu/simd.h)
+  endif()
+  # These are optimised in every build type. The linker keeps one copy of a function that was not
+  # inlined, and that copy might use instructions that the processor lacks.
   target_compile_options(rabbet_${isa} PRIVATE
     $<IF:$<BOOL:${RABBET_SANITIZE}>,-O1,-O3> ${rabbet_flags_${isa}})
   target_sources(rabbet PRIVATE $<TARGET_OBJECTS:rabbet_${isa}>)

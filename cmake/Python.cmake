@@ -6,6 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_C NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN rabbet ${rabbet_PYTHON_sources})
 rabbet_internal(_C)
+rabbet_precompile(_C nanobind/nanobind.h rabbet/tensor.h optional variant vector)
 target_link_libraries(_C PRIVATE rabbet)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # The static CUDA runtime and CUB must not bind to, or be bound to by, a framework's own copies.

@@ -5,6 +5,7 @@ import concurrent.futures
 import json
 import os
 import pathlib
+import re
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,9 @@ def commands_by_file(build: pathlib.Path) -> dict[str, dict[str, str]]:
         ours = any(file.is_relative_to(ROOT / folder) for folder in ("src", "tests"))
         if not ours or "nvcc" in entry["command"]:
             continue
+        # clang cannot read the compiler's precompiled headers. Without them, it also notices a
+        # missing #include that they would hide.
+        entry["command"] = re.sub(r"-include \S*cmake_pch.hxx", "", entry["command"])
         # A kernel file is built for each instruction set; AVX2 has the most code of its own.
         if str(file) not in commands or "RABBET_TARGET=avx2" in entry["command"]:
             commands[str(file)] = entry

@@ -41,6 +41,8 @@ def test_no_kernel_spills_or_uses_local_memory(cuobjdump):
 
 
 def test_hopper_products_use_wgmma_and_tma(cuobjdump):
+    if "sm_90" not in cuobjdump("-lelf"):
+        pytest.skip("rabbet was built for other GPUs than Hopper")
     kernels = collections.defaultdict(list)
     for listing in cuobjdump("-sass", "-arch", "sm_90a").split("Function : ")[1:]:
         if found := re.match(r"\S*sm9014product_kernel\S*?(Int8|Bit|Float8)Mma", listing):

@@ -32,7 +32,7 @@ def test_the_example_and_the_blocks_of_the_pages(tmp_path):
         lists.write(TARGET)
 
     subprocess.check_call(["cmake", "-S", source, "-B", build, f"-DCMAKE_PREFIX_PATH={prefix}"])
-    subprocess.check_call(["cmake", "--build", build])
+    subprocess.check_call(["cmake", "--build", build, "--parallel", "2"])
     subprocess.check_call([build / "pages"])
     assert subprocess.check_output([build / "rabbet_example"], text=True).splitlines() == [
         "sinkhorn: 0.971504",
