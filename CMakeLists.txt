@@ -62,6 +62,7 @@ if(RABBET_WITH_CUDA)
     set_source_files_properties(src/core/runtime.cpp PROPERTIES
       COMPILE_DEFINITIONS RABBET_GPUS=${RABBET_GPUS})
   endif()
+  target_sources(rabbet PRIVATE src/cuda/survey.cpp)
   target_link_libraries(rabbet PRIVATE CUDA::cudart_static)
 else()
   target_sources(rabbet PRIVATE src/cuda/no_device.cpp)

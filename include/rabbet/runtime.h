@@ -18,7 +18,8 @@ const char* version();
 const char* cpu_isa();
 
 /// Threads that a CPU operator uses: OpenMP's number (so OMP_NUM_THREADS) until set_num_threads
-/// is called. Always 1 in a child made by fork, where OpenMP's pool would hang.
+/// is called. Always 1 in a child that was forked after rabbet was loaded, where OpenMP's pool
+/// would hang.
 int num_threads();
 
 /// Applies to calls from every thread. Throws ValueError unless 1 <= n <= 1024.
@@ -35,7 +36,12 @@ struct DeviceInfo {
   std::string path;
 };
 
-/// The CPU, then every GPU. Creates no CUDA context.
+/// The CPU, then every GPU that CUDA_VISIBLE_DEVICES selects, in CUDA's order. It does not start
+/// CUDA in this process, so a child that is forked afterwards can still use the GPUs. Unless CUDA
+/// is started already, the first call asks the driver from a short-lived child process.
 std::vector<DeviceInfo> devices();
+
+/// Why devices() lists no GPU, or an unsupported one, and what to do about it. Otherwise empty.
+std::string gpu_problem();
 
 }  // namespace rabbet

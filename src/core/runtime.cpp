@@ -7,12 +7,13 @@
 
 #include "core/backend.h"
 #include "cpu/isa.h"
-#include "cuda/device.h"
+#include "cuda/survey.h"
 
 namespace rabbet {
 namespace detail {
 namespace {
 
+/// The best instruction set that `limit`, a value of RABBET_CPU_ISA, allows on this processor.
 Isa capped_isa(const char* limit) {
   const std::string_view name = limit == nullptr ? "" : limit;
   if (name.empty()) return cpu::best_isa();
@@ -47,14 +48,23 @@ bool runs_hopper(const gpu::Properties& gpu) {
   return gpu.compute_capability == 90 && hopper_allowed();
 }
 
-/// RABBET_GPUS lists the compute capabilities of a build that is not for all of them.
-bool has_kernels_for([[maybe_unused]] const gpu::Properties& gpu) {
+/// Why this build cannot run on the GPU, as a phrase that follows the GPU's name; empty if it can.
+std::string why_unsupported(const gpu::Properties& gpu) {
+  const auto is = [&] { return " is sm_" + std::to_string(gpu.compute_capability); };
+  if (gpu.compute_capability < gpu::kOldestComputeCapability) {
+    return is() + "; expected sm_" + std::to_string(gpu::kOldestComputeCapability) + " or later";
+  }
+  // The build defines this as a list of compute capabilities, unless it is for all of them.
 #ifdef RABBET_GPUS
   constexpr int kBuilt[] = {RABBET_GPUS};
-  return std::ranges::count(kBuilt, gpu.compute_capability) > 0;
-#else
-  return true;
+  if (std::ranges::count(kBuilt, gpu.compute_capability) == 0) {
+    std::string text = is() + ", but this rabbet was built for other GPUs (";
+    for (const int& built : kBuilt)
+      text += (&built == kBuilt ? "sm_" : ", sm_") + std::to_string(built);
+    return text + "); install it again with that one in RABBET_GPUS, or without that option";
+  }
 #endif
+  return {};
 }
 
 }  // namespace
@@ -66,25 +76,15 @@ void limit_paths(const char* cpu_isa, const char* cuda_path) {
 
 DeviceCaps device_caps(const char* op, Device device) {
   if (!device.is_cuda()) return {.isa = isa_in_use()};
-  if (!cuda_built()) {
-    throw ValueError(op, "the arguments are on ", device,
-                     ", but this rabbet was built without CUDA; install it again with nvcc on "
-                     "PATH, or pass CPU arrays.");
-  }
-  const auto& gpus = gpu::all_properties();
-  if (device.index < 0 || device.index >= static_cast<int>(gpus.size())) {
+  const auto& [gpus, problem] = gpu::survey();
+  if (gpus.empty()) throw ValueError(op, "the arguments are on ", device, ", but ", problem, ".");
+  if (device.index < 0 || device.index >= std::ssize(gpus)) {
     throw ValueError(op, "the arguments are on ", device, ", but CUDA finds ", gpus.size(),
-                     " GPUs; rabbet needs a driver that supports the CUDA it was built with.");
+                     " GPUs; expected an index below that.");
   }
   const gpu::Properties& gpu = gpus[device.index];
-  if (gpu.compute_capability < gpu::kOldestComputeCapability) {
-    throw ValueError(op, device, " is sm_", gpu.compute_capability, "; expected sm_",
-                     gpu::kOldestComputeCapability, " or later.");
-  }
-  if (!has_kernels_for(gpu)) {
-    throw ValueError(op, device, " is sm_", gpu.compute_capability,
-                     ", but this rabbet was built for other GPUs; install it again with that one "
-                     "in RABBET_GPUS, or without that option.");
+  if (const std::string why = why_unsupported(gpu); !why.empty()) {
+    throw ValueError(op, device, why, ".");
   }
   return {
       .cuda = true, .hopper = runs_hopper(gpu), .sm_count = gpu.sm_count, .index = device.index};
@@ -109,15 +109,22 @@ bool cuda_built() {
 std::vector<DeviceInfo> devices() {
   std::vector<DeviceInfo> found{{Device::cpu(), detail::cpu::processor_name(), cpu_isa()}};
   int index = 0;
-  for (const auto& gpu : detail::gpu::all_properties()) {
+  const auto survey = detail::gpu::survey_without_starting();
+  for (const auto& gpu : survey.gpus) {
     const char* path = detail::runs_hopper(gpu) ? "hopper" : "portable";
-    if (gpu.compute_capability < detail::gpu::kOldestComputeCapability ||
-        !detail::has_kernels_for(gpu)) {
-      path = "unsupported";
-    }
+    if (!detail::why_unsupported(gpu).empty()) path = "unsupported";
     found.push_back({Device::cuda(index++), gpu.name, path});
   }
   return found;
+}
+
+std::string gpu_problem() {
+  const auto [gpus, problem] = detail::gpu::survey_without_starting();
+  for (size_t index = 0; index < gpus.size(); ++index) {
+    const std::string why = detail::why_unsupported(gpus[index]);
+    if (!why.empty()) return "cuda:" + std::to_string(index) + why;
+  }
+  return problem;
 }
 
 }  // namespace rabbet

@@ -1,25 +1,8 @@
 #include "cuda/device.h"
 #include "cuda/driver.cuh"
+#include "cuda/survey.h"
 
 namespace rabbet::detail::gpu {
-
-const std::vector<Properties>& all_properties() {
-  static const std::vector<Properties> all = [] {
-    int count = 0;
-    if (cudaGetDeviceCount(&count) != cudaSuccess) {
-      cudaGetLastError();
-      count = 0;
-    }
-    std::vector<Properties> found;
-    for (int index = 0; index < count; ++index) {
-      cudaDeviceProp gpu;
-      check_cuda(cudaGetDeviceProperties(&gpu, index), "describe a GPU");
-      found.push_back({gpu.name, gpu.major * 10 + gpu.minor, gpu.multiProcessorCount});
-    }
-    return found;
-  }();
-  return all;
-}
 
 bool is_capturing(void* stream) {
   cudaStreamCaptureStatus status;
@@ -45,7 +28,7 @@ DeviceGuard::DeviceGuard(Device device) {
   CUcontext previous = nullptr;
   get_context(&previous);
   if (previous != nullptr) {
-    if (all_properties().size() == 1) return;
+    if (survey().gpus.size() == 1) return;
     int current = 0;
     check_cuda(cudaGetDevice(&current), "find the current GPU");
     if (current == device.index) return;

@@ -1,23 +1,9 @@
 // The CUDA runtime as host code sees it. Without nvcc, no_device.cpp stands in and has no GPUs.
 #pragma once
 
-#include <string>
-#include <vector>
-
 #include "rabbet/tensor.h"
 
 namespace rabbet::detail::gpu {
-
-inline constexpr int kOldestComputeCapability = 80;
-
-struct Properties {
-  std::string name;
-  int compute_capability;  ///< 90 for sm_90.
-  int sm_count;
-};
-
-/// By device index; empty without a driver. Creates no context.
-const std::vector<Properties>& all_properties();
 
 /// Whether work queued on the stream goes into a graph instead of running.
 bool is_capturing(void* stream);

@@ -1,12 +1,16 @@
-// device.h for a build without nvcc.
+// device.h and survey.h for a build without nvcc.
 #include "cuda/device.h"
+#include "cuda/survey.h"
 
 namespace rabbet::detail::gpu {
 
-const std::vector<Properties>& all_properties() {
-  static const std::vector<Properties> none;
-  return none;
+const Survey& survey() {
+  static const Survey kNone{
+      {}, "this rabbet was built without CUDA; install it again with nvcc 13 on PATH"};
+  return kNone;
 }
+
+Survey survey_without_starting() { return survey(); }
 
 bool is_capturing(void* /*stream*/) { return false; }
 

@@ -87,6 +87,7 @@ void bind_runtime(nb::module_& module) {
   module.def("version", version);
   module.def("cpu_isa", cpu_isa);
   module.def("num_threads", num_threads);
+  module.def("gpu_problem", gpu_problem);
   module.def("cuda_built", cuda_built);
   module.def("devices", describe_devices);
   define(module, "set_num_threads", choose_threads);

@@ -124,13 +124,13 @@ TEST(Views, RefuseWhatCannotExist) {
 
 TEST(Devices, AGpuThatCannotBeUsedIsAValueErrorThatSaysWhy) {
   const TensorView view(nullptr, DType::kFloat32, {2, 2}, Device::cuda(99));
+  const std::string cause = devices().size() > 1 ? "CUDA finds" : gpu_problem();
+  ASSERT_FALSE(cause.empty());
   try {
     (void)mhc::sinkhorn_workspace({view, view});
     FAIL() << "nothing was thrown";
   } catch (const ValueError& error) {
-    EXPECT_NE(std::strstr(error.what(), cuda_built() ? "CUDA finds" : "built without CUDA"),
-              nullptr)
-        << error.what();
+    EXPECT_NE(std::strstr(error.what(), cause.c_str()), nullptr) << error.what();
   }
 }
 

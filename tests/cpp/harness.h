@@ -16,6 +16,7 @@
 
 #include "core/backend.h"
 #include "cpu/isa.h"
+#include "cuda/survey.h"
 #include "rabbet/runtime.h"
 #include "rabbet/tensor.h"
 
@@ -64,6 +65,7 @@ class OnEveryPath : public testing::TestWithParam<std::string> {
     const std::string& path = GetParam();
     const bool on_gpu = path == "portable" || path == "hopper";
     detail::limit_paths(on_gpu ? "" : path.c_str(), on_gpu ? path.c_str() : "");
+    detail::gpu::survey();  // Once CUDA is started, devices() needs no child process.
     for (const DeviceInfo& info : devices()) {
       device = info.device;
       if (info.path == path) return;

@@ -129,8 +129,10 @@ LAYOUTS = ("dense", "transposed", "offset", "padded", "sliced", "reversed")
 
 @functools.cache
 def gpu_path():
-    paths = [device["path"] for device in rabbet.info()["devices"][1:]]
-    usable = paths and paths[0] != "unsupported" and torch.cuda.is_available()
+    # PyTorch is asked first: once it has started CUDA, info() needs no child process.
+    gpus = rabbet.info()["devices"][1:] if torch.cuda.is_available() else []
+    paths = [device["path"] for device in gpus]
+    usable = paths and paths[0] != "unsupported"
     assert usable or "RABBET_TEST_GPU" not in os.environ, "PyTorch or rabbet finds no GPU"
     return paths[0] if usable else None
 

@@ -28,7 +28,7 @@ def output_of(code, **environment):
 
 def test_info():
     info = rabbet.info()
-    assert list(info) == ["version", "cpu_isa", "threads", "cuda_built", "devices"]
+    assert list(info) == ["version", "cpu_isa", "threads", "cuda_built", "devices", "gpu_problem"]
     assert info["version"] == rabbet.__version__
     assert (info["devices"][0]["device"], info["devices"][0]["path"]) == ("cpu", info["cpu_isa"])
     printed = subprocess.check_output([sys.executable, "-m", "rabbet", "info"], text=True)
@@ -78,6 +78,26 @@ def test_a_forked_child_can_compute():
         print(os.wait()[1])
     """
     assert output_of(code, OMP_NUM_THREADS="4") == "0"
+
+
+def test_a_child_that_imports_rabbet_after_the_fork_computes_on_all_its_threads():
+    code = """
+        import os, signal, torch
+        torch.set_num_threads(4)
+        torch.ones(10**7).exp()
+        if os.fork() == 0:
+            signal.alarm(60)
+            import numpy, rabbet
+            logits = numpy.random.default_rng(0).normal(size=(50_000, 4, 4))
+            before = len(os.listdir("/proc/self/task"))
+            results = [rabbet.mhc.sinkhorn(logits) for _ in range(3)]
+            started = len(os.listdir("/proc/self/task")) - before
+            rabbet.set_num_threads(1)
+            print(started, (numpy.array(results) == rabbet.mhc.sinkhorn(logits)).all(), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert output_of(code) == "3 True"
 
 
 def test_calls_from_several_threads(framework):

@@ -145,7 +145,8 @@ def move_to(op: str, array: Array, device: Any) -> Array:
     if named[1] == "cuda":
         gpus = len(_C.devices()) - 1
         if int(named[2] or 0) >= gpus:
-            raise ValueError(f"{op}: device is {device!r}, but rabbet finds {gpus} GPUs.")
+            cause = f"rabbet finds {gpus} GPUs" if gpus else _C.gpu_problem()
+            raise ValueError(f"{op}: device is {device!r}, but {cause}.")
     if is_tensor(array):
         return array.to(named[0])
     if named[1] == "cpu":

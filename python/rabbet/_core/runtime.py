@@ -6,11 +6,12 @@ from rabbet import _C
 
 
 def info() -> dict[str, Any]:
-    """Describe the build and the machine, without creating a CUDA context.
+    """Describe the build and the machine. CUDA is not started, so it is safe to fork afterwards.
 
     Returns:
-        `version`; `cpu_isa`, the CPU path in use; `threads`; `cuda_built`; and `devices`, a list
-        with a dict of `device` (such as "cuda:0"), `name` and `path` for the CPU and each GPU.
+        `version`; `cpu_isa`, the CPU path in use; `threads`; `cuda_built`; `devices`, a list with a
+        dict of `device` (such as "cuda:0"), `name` and `path` for the CPU and each GPU; and
+        `gpu_problem`, which says why there is no GPU or an unsupported one, and is otherwise None.
     """
     return {
         "version": _C.version(),
@@ -20,6 +21,7 @@ def info() -> dict[str, Any]:
         "devices": [
             {"device": device, "name": name, "path": path} for device, name, path in _C.devices()
         ],
+        "gpu_problem": _C.gpu_problem() or None,
     }
 
 

@@ -23,9 +23,11 @@ class Device:
     path: str
     framework: str
     xp: Any
-    """numpy, cupy or torch; the baselines use only what the three have in common."""
+    """The module numpy, cupy or torch. The baselines use only what the three have in common."""
     put: Callable[[Array], Array]
+    """Copies a NumPy array to the device."""
     wait: Callable[[], None]
+    """Returns once the device has done all the work that it was given."""
 
     def time(self, work: Callable[[], object]) -> float:
         """The median seconds of a call in a loop, after a call to warm up."""
@@ -45,6 +47,7 @@ class Device:
 
 
 def _gpu_device(index: int, found: dict[str, str]) -> Device | None:
+    """The GPU as CuPy or else PyTorch drives it, or None if neither can."""
     described = (f"{found['name']} ({found['device']})", found["path"])
     if importlib.util.find_spec("cupy"):
         cupy = importlib.import_module("cupy")
@@ -78,7 +81,7 @@ def choose_device(name: str) -> Device:
         if name != "auto":
             raise DemoError(f"--device {name} needs CuPy, or a PyTorch built for CUDA.")
     elif wanted not in ("auto", "cpu"):
-        why = "" if info["cuda_built"] else " (rabbet was built without nvcc)"
+        why = f" ({info['gpu_problem']})" if info["gpu_problem"] else ""
         raise DemoError(f"--device is {name}; this machine has {', '.join(['cpu', *usable])}{why}.")
     description = f"{cpu['name']} ({info['threads']} threads)"
     return Device(description, cpu["path"], "NumPy", np, np.array, lambda: None)

@@ -21,9 +21,9 @@ _OTHERWISE = "Pass --synthetic to run without a download, or --model FOLDER."
 class Model:
     name: str
     tensors: dict[str, Array]
-    """float32, named without the prefix "transformer."."""
+    """The weights in float32, by their names without the prefix "transformer."."""
     words: dict[int, str]
-    """By token id; empty without a vocabulary."""
+    """The text of each token, by its id. It is empty when the model has no vocabulary file."""
 
 
 def synthetic_model() -> Model:

@@ -21,6 +21,7 @@ class Row:
     seconds: float
     baseline_seconds: float
     note: str
+    """What the baseline is, and anything else that is printed below the table."""
 
     @property
     def correct(self) -> bool:
