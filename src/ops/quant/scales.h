@@ -9,7 +9,8 @@
 
 namespace rabbet::detail {
 
-/// A Scale or ZeroPoint for the rows of `matrix`.
+/// Checks a Scale or ZeroPoint for the rows of `matrix`. With batch axes, the values may also lie
+/// in one flat column, as vLLM keeps them.
 template <class T>
 void check_per_row(const char* op, const Checker& check, const char* name,
                    const std::variant<T, TensorView>& given, const TensorView& matrix) {
@@ -21,11 +22,12 @@ void check_per_row(const char* op, const Checker& check, const char* name,
   check.input(name, *view, std::is_integral_v<T> ? DType::kInt32 : kFloats);
   const Dims rows = leading(matrix.shape);
   const Dims column = with_last(matrix.shape, 1);
-  if (view->numel() != 1 && view->shape != rows && view->shape != column) {
-    throw ValueError(op, name, " has shape ", view->shape,
-                     ", but the rows it belongs to have shape ", rows, "; expected one element, ",
-                     rows, " or ", column, ".");
-  }
+  if (view->numel() == 1 || view->shape == rows || view->shape == column) return;
+  const Dims flat{TensorView(nullptr, DType::kInt8, rows).numel(), 1};
+  if (view->shape == flat) return;
+  throw ValueError(op, name, " has shape ", view->shape, ", but the rows it belongs to have shape ",
+                   rows, "; expected one element, ", rows, " or ", column,
+                   rows.size() > 1 ? ", or the last with its rows flattened." : ".");
 }
 
 template <class T>

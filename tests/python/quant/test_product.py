@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import rabbet
 from backends import FLOATS, LAYOUTS, assert_same_bits, round_to
-from rabbet.quant import int_mm, scaled_mm
+from rabbet.quant import int_mm, quantize, scaled_mm
 
 OUT_DTYPES = ("float16", "bfloat16", "float32")
 
@@ -158,6 +158,19 @@ def test_every_form_of_scale(framework, rng):
     for (given_a, scale_a), (given_b, scale_b) in itertools.product(forms_a, forms_b):
         actual = scaled_mm(put(a), put(b), given_a, given_b, "float32")
         assert_same_bits(framework.get(actual), reference(a, b, scale_a, scale_b, "float32"))
+
+
+def test_a_batch_takes_scales_and_zero_points_in_one_flat_column(framework, rng):
+    x, b = framework.put(rng.normal(size=(2, 3, 20))), framework.put(np.ones((20, 4)), "int8")
+    q, scale, zero_point = quantize(x, symmetric=False)
+    flat_scale, flat_zero_point = scale.reshape(6, 1), zero_point.reshape(6, 1)
+    again = quantize(x, flat_scale, flat_zero_point, symmetric=False)[0]
+    assert_same_bits(framework.get(again), framework.get(q))
+    actual = scaled_mm(q, b, flat_scale, 1, "float32", zero_point=flat_zero_point)
+    expected = scaled_mm(q, b, scale, 1, "float32", zero_point=zero_point)
+    assert_same_bits(framework.get(actual), framework.get(expected))
+    with pytest.raises(ValueError, match=r"scale_a has shape \(3, 2\)"):
+        scaled_mm(q, b, scale.reshape(3, 2), 1, "float32")
 
 
 def test_scales_and_bias_of_any_float_dtype(backend, rng):
