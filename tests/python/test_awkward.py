@@ -1,7 +1,8 @@
 """Every public function on awkward and wrong input gives the right answer or a clear error.
 
-The families' own tests hold the answers to references. Here a back end must agree with NumPy arrays
-on the baseline path, on the answer or on the error. test_arrays.py has the layouts.
+The contracts in calls/ say which input must be refused. Every back end must also agree with NumPy
+arrays on the baseline path, on the answer or on the error. The families' own tests compare the
+answers with references, and test_arrays.py has the layouts.
 """
 
 import itertools
@@ -65,6 +66,8 @@ def assert_agree(actual, expected):
 def compare(backend, call, changes):
     """`changes(invocation)` gives labels, and NumPy arrays or other values by argument name."""
     for index, clean in enumerate(invocations(call)):
+        contract = calls.CONTRACTS[clean.function.__name__]
+        assert contract.allows(clean.arguments)
         for label, values in changes(clean):
 
             def run(put, index=index, values=values):
@@ -73,6 +76,8 @@ def compare(backend, call, changes):
 
             try:
                 actual = run(backend.put)
+                must_accept = contract.allows(clean.replacing(**values).arguments)
+                assert (actual not in (TypeError, ValueError)) == must_accept
                 with backend.on_the_baseline():
                     assert_agree(actual, run(np.array))
             except Exception as error:
@@ -135,16 +140,21 @@ def test_one_argument_on_another_device(gpu, call):
                 assert_agree(actual, expected)
 
 
-@pytest.mark.parametrize("call", calls.PLAIN, ids=lambda call: call.name)
-def test_nan_stays_in_its_row(backend, call):
+def float_inputs_with_the_results_rows():
+    for call in calls.PLAIN:
+        rows = call(*call.arrays())[0].shape[:1]
+        for index, array in enumerate(call.arrays()):
+            if array.dtype.kind == "f" and array.shape[:1] == rows:
+                yield pytest.param(call, index, id=f"{call.name}-{index}")
+
+
+@pytest.mark.parametrize(("call", "index"), [*float_inputs_with_the_results_rows()])
+def test_nan_stays_in_its_row(backend, call, index):
     clean = [backend.get(x) for x in call(*map(backend.put, call.arrays()))]
-    for index, original in enumerate(call.arrays()):
-        if original.dtype.kind != "f" or original.shape[:1] != clean[0].shape[:1]:
-            continue
-        arrays = call.arrays()
-        arrays[index][(1, *[0] * (original.ndim - 1))] = np.nan
-        for actual, expected in zip(call(*map(backend.put, arrays)), clean, strict=True):
-            assert_same_bits(np.delete(backend.get(actual), 1, 0), np.delete(expected, 1, 0))
+    arrays = call.arrays()
+    arrays[index][(1, *[0] * (arrays[index].ndim - 1))] = np.nan
+    for actual, expected in zip(call(*map(backend.put, arrays)), clean, strict=True):
+        assert_same_bits(np.delete(backend.get(actual), 1, 0), np.delete(expected, 1, 0))
 
 
 def takes_out(call):

@@ -10,3 +10,10 @@ SPARSE = sparse.ROUND_TRIP
 NEVER_WAITING = [*PLAIN, *sparse.CALLS]
 
 EVERY = [*NEVER_WAITING, sparse.SOLVE]
+
+CONTRACTS = {
+    name: contract
+    for family in (bits, foreach, mhc, quant, search, sparse)
+    for name, contract in family.CONTRACTS.items()
+}
+"""What each public function must accept, by the function's name."""

@@ -1,4 +1,5 @@
 from calls.call import FLOAT, Call
+from calls.contract import Contract
 from rabbet import foreach
 
 
@@ -27,3 +28,25 @@ CALLS = [
     in_place("sqrt_", foreach.sqrt_, 1),
     in_place("clamp_", lambda x: foreach.clamp_(x, max=1.0), 1),
 ]
+
+REAL, ANY, PARTNERS = "list of float[...]", "list of float/complex[...]", "list of tensors[...]"
+# A number may be complex if every tensor is, but no call has such a list.
+NUMBERS = "real | list of real"
+OTHER = f"{NUMBERS} | float[one] | {PARTNERS}"
+
+CONTRACTS = {
+    **dict.fromkeys(["norm", "total_norm"], Contract(tensors=ANY, ord="1 | 2 | inf")),
+    **dict.fromkeys(["add_", "sub_"], Contract(tensors=ANY, other=OTHER, alpha="real")),
+    "mul_": Contract(tensors=ANY, other=OTHER),
+    "div_": Contract(tensors=REAL, other=OTHER),
+    "lerp_": Contract(tensors=REAL, ends=PARTNERS, weight=NUMBERS),
+    **dict.fromkeys(
+        ["addcmul_", "addcdiv_"], Contract(tensors=REAL, a=PARTNERS, b=PARTNERS, value=NUMBERS)
+    ),
+    "copy_": Contract("tensors[0].dtype.kind == sources[0].dtype.kind", tensors=ANY, sources=ANY),
+    "zero_": Contract(tensors=ANY),
+    "sqrt_": Contract(tensors=REAL),
+    "clamp_": Contract(
+        "(min, max) != (None, None)", tensors=REAL, min="None | real", max="None | real"
+    ),
+}

@@ -1,6 +1,7 @@
 import numpy as np
 
 from calls.call import FLOAT, Call
+from calls.contract import Contract
 from rabbet import quant
 
 INT8S = ((6, 48), "int8"), ((48, 8), "int8")
@@ -17,3 +18,26 @@ CALLS = [
     Call("asymmetric", lambda x: quant.quantize(x, symmetric=False), (FLOAT,)),
     Call("static", lambda x: quant.quantize(x, 0.1)[0], (FLOAT,)),
 ]
+
+FACTORS = {"a": "int8[..., M, K]", "b": "a[K, N]", "out": "None"}
+
+CONTRACTS = {
+    "scaled_mm": Contract(
+        **FACTORS,
+        scale_a="real | float[one] | float[..., M] | float[..., M, 1] | float[a.size // K, 1]",
+        scale_b="real | float[one] | float[N] | float[1, N] | float[N, 1]",
+        out_dtype="dtype",
+        bias="None | float[N]",
+        zero_point="None | int -128..127",
+        b_colsum="None | int32[N]",
+    ),
+    "int_mm": Contract(**FACTORS),
+    "quantize": Contract(
+        "(zero_point is not None) == (scale is not None and not symmetric)",
+        x="float[..., K]",
+        scale="None | real",
+        zero_point="None | int -128..127",
+        symmetric="any",
+        dtype="dtype",
+    ),
+}
