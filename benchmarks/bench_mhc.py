@@ -27,7 +27,7 @@ def measure_sinkhorn(machine: Machine, count: int, n: int) -> Result:
     return Result(
         f"`sinkhorn`, {count:,} of {n} x {n}, {str(dtype).removeprefix('torch.')}",
         machine.time(lambda: mhc.sinkhorn(logits)),
-        {"eager": machine.time(lambda: eager_sinkhorn(logits))},
+        machine.time_pytorch(eager_sinkhorn, logits),
         machine.floor(2 * logits.nbytes),
     )
 
@@ -67,7 +67,7 @@ class Layer:
         return Layer(pre, post, post_pre)
 
     def compiled(self) -> "Layer":
-        """Each step alone, since a model has a sublayer between `pre` and `post`."""
+        """Compiles each step apart, since in a model a sublayer lies between `pre` and `post`."""
         torch.compiler.reset()
         steps: list[Callable[..., Any]] = [self.pre, self.post, self.post_pre]
         return Layer(*(torch.compile(step, dynamic=False) for step in steps))
@@ -82,7 +82,7 @@ class Layer:
 
 
 def measure_layer(
-    machine: Machine, tokens: int, width: int, *, trains: bool = True, compiles: bool = True
+    machine: Machine, tokens: int, width: int, *, trains: bool = True
 ) -> Iterator[Result]:
     dtype = torch.bfloat16 if machine.on_gpu else torch.float32
     x, grad = torch.randn(2, tokens, 4, width, dtype=dtype, device=machine.device)
@@ -98,7 +98,7 @@ def measure_layer(
 
     ours = Layer(mhc.pre, mhc.post, mhc.post_pre)
     peers = {"eager": Layer.of(eager_pre, eager_post)}
-    if compiles and machine.on_gpu:
+    if machine.on_gpu:
         peers["`torch.compile`"] = Layer.of(eager_pre, fusable_post).compiled()
 
     def measure(name: str, passes: float, work: Callable[[Layer, Tensor], Tensor]) -> Result:
@@ -115,13 +115,15 @@ def measure_layer(
             machine.floor(passes * x.nbytes + weight.nbytes),
         )
 
-    # The floors count each operator's arrays once, in units of x; f and u are a quarter of that.
+    # `passes` is the memory traffic in multiples of x's size, if each operator reads or writes each
+    # of its arrays once. f and u are a quarter of that size.
     yield measure("`pre` + `post`", 3.5, lambda layer, w: layer.forward(x, w, bias, scale))
     yield measure(
         "`post_pre`", 2.5, lambda layer, w: layer.post_pre(f, x, post, mix, w, bias, scale)[1]
     )
     if trains:
-        # 3.5 and 2.25 for the two backward passes, and 1 to add their gradients of x.
+        # To the forward 3.5, the two backward passes add 3.5 and 2.25, and summing their gradients
+        # of x adds 1.
         yield measure(
             "`pre` + `post`, forward and backward",
             10.25,
@@ -130,7 +132,7 @@ def measure_layer(
 
 
 def measure_alone(machine: Machine, tokens: int, width: int) -> Iterator[Result]:
-    """Forward and backward of each operator, and its peak over its arrays and their gradients."""
+    """Times each operator with its backward, and sets its peak memory against what it must hold."""
     x = torch.randn(tokens, 4, width, dtype=torch.bfloat16, device="cuda")
     weight, bias = torch.randn(24, 4 * width, device="cuda") / 50, torch.zeros(24, device="cuda")
     scale = torch.ones(3, device="cuda")
@@ -173,9 +175,7 @@ def results(machine: Machine) -> Iterator[Result]:
     if machine.on_gpu:
         tuned = list(measure_layer(machine, 8192, 4096))
         yield from tuned
-        for usual, wide in zip(
-            tuned, measure_layer(machine, 8192, 7168, compiles=False), strict=True
-        ):
+        for usual, wide in zip(tuned, measure_layer(machine, 8192, 7168), strict=True):
             share = 7168 / 4096 * usual.ours.microseconds / wide.ours.microseconds
             yield dataclasses.replace(
                 wide, work=f"{wide.work}; {share:.2f} of the bandwidth at 4,096"

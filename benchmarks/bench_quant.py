@@ -134,7 +134,7 @@ def measure_quantize(machine: Machine) -> Result:
     return Result(
         f"`quantize`, {rows} x 4096 bfloat16",
         machine.time(lambda: quantize(x)),
-        {"eager": machine.time(lambda: eager_quantize(x))},
+        machine.time_pytorch(eager_quantize, x),
         machine.floor(3 * x.numel()),
     )
 

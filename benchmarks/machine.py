@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 import rabbet
 from timing import Timing, Work, in_graph, wall
@@ -26,15 +28,22 @@ class Machine:
         return f"{found['name']}, {found['path']} path"
 
     def describe(self) -> str:
-        detail = (
-            f"A copy moves {self._bytes_per_us / 1e6:.2f} TB/s"
-            if self.on_gpu
-            else f"{rabbet.info()['threads']} threads on both sides"
-        )
+        if self.on_gpu:
+            detail = f"A copy moves {self._bytes_per_us / 1e6:.2f} TB/s"
+        else:
+            threads = rabbet.info()["threads"]
+            detail = f"{threads} threads on both sides, but SciPy's sparse kernels use one"
         return f"{detail}. PyTorch {torch.__version__}."
 
     def time(self, work: Work) -> Timing:
         return in_graph(work) if self.on_gpu else wall(work)
+
+    def time_pytorch(self, function: Callable[[Tensor], object], x: Tensor) -> dict[str, Timing]:
+        """The peers that plain PyTorch code gives: as it is, and on a GPU also compiled."""
+        forms = {"eager": function}
+        if self.on_gpu:
+            forms["`torch.compile`"] = torch.compile(function, dynamic=False)
+        return {name: self.time(functools.partial(form, x)) for name, form in forms.items()}
 
     @functools.cached_property
     def _bytes_per_us(self) -> float:
@@ -42,7 +51,7 @@ class Machine:
         return 2 * source.nbytes / wall(lambda: target.copy_(source)).microseconds
 
     def floor(self, moved_bytes: float, int8_operations: float = 0) -> float | None:
-        """The longer of the two times, on a GPU. Operations count only on Hopper."""
+        """The microseconds that a GPU needs for the bytes or, on Hopper, for the operations."""
         if not self.on_gpu:
             return None
         gpu = torch.cuda.get_device_properties(0)
