@@ -5,6 +5,7 @@ WERROR ?= OFF
 INSTALLER ?= pip install
 
 SHELL := bash
+.SHELLFLAGS := -o pipefail -c
 export VIRTUAL_ENV := $(CURDIR)/.venv
 BIN := $(VIRTUAL_ENV)/bin
 TOOLS := .venv/ready-for-$(firstword $(INSTALLER))
@@ -47,6 +48,9 @@ install = $(BIN)/$(INSTALLER) --quiet --no-compile --no-build-isolation --editab
 BUILDING = @echo 'Installing and building rabbet (GPUs: $(GPUS)). The first time takes a few minutes.'
 # $(call timed,name of a stage) goes before a command, and prints how long that took.
 timed = @TIMEFORMAT='== $(1): %0R s, and %0U + %0S s of processor time'; time
+# Follows a GoogleTest program, and counts its skipped tests by reason in place of listing them.
+BRIEFLY = --gtest_brief=1 | awk '/: Skipped$$/ { getline; count[$$0]++; next } NF; \
+	END { for (reason in count) printf "%6d skipped: %s\n", count[reason], reason }'
 
 .PHONY: demo test test-gpu test-release lint format bench clean
 .PHONY: test-setup test-cpp test-sanitized lint-python lint-cpp
@@ -92,13 +96,13 @@ test-setup: $(TOOLS)
 		$(call install,test$(if $(call goal_is,lint),$(comma)lint),ON,$(CUPY) $(DISASSEMBLER))
 
 test-cpp: test-setup
-	$(call timed,C++ tests) $(RABBET_BUILD_DIR)/tests/cpp/rabbet_tests --gtest_brief=1
+	$(call timed,C++ tests) $(RABBET_BUILD_DIR)/tests/cpp/rabbet_tests $(BRIEFLY)
 
 test-sanitized: $(TOOLS)
 	@$(BIN)/cmake -S . -B build/sanitized -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
 		-DRABBET_CUDA=OFF -DRABBET_TESTS=ON -DRABBET_SANITIZE=ON $(CMAKE_ARGS)
 	$(call timed,sanitizer build) $(BIN)/cmake --build build/sanitized -- --quiet
-	$(call timed,sanitized C++ tests) build/sanitized/tests/cpp/rabbet_tests --gtest_brief=1
+	$(call timed,sanitized C++ tests) build/sanitized/tests/cpp/rabbet_tests $(BRIEFLY)
 
 lint-python: test-setup
 	$(call timed,ruff) ($(BIN)/ruff check && $(BIN)/ruff format --check)
