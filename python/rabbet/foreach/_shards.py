@@ -34,6 +34,9 @@ def placed_like(tensor: Tensor, param: Tensor) -> Tensor:
         spread = tensor
     else:
         whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        # from_local() would move it to the current GPU, which need not be the parameter's.
+        if param.device.type == mesh.device_type:
+            whole = whole.to(param.device)
         spread = DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim, run_check=False)
     if spread.placements == param.placements:
         return spread
@@ -72,17 +75,21 @@ def _describe(tensor: object) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class _Spread:
-    """The groups over which a tensor is sharded. Along the rest of its mesh it is replicated."""
+    """The groups over which a tensor is sharded. Along the rest of its mesh it is replicated.
+
+    The norms of all tensors with one spread are summed first, and cross the ranks as one number.
+    """
 
     groups: tuple[dist.ProcessGroup, ...] = ()
     device_type: str = "cpu"
-    """Where the groups take their tensors; with offloading, the shards are elsewhere."""
+    """The kind of device that the groups send from. With offloading, the shards are elsewhere."""
 
 
 class Shards:
     """The DTensors of one call. Every rank must show it the same ones, in the same order."""
 
     def __init__(self, op: str, *, norms: bool, positions: bool = False) -> None:
+        """Spreads are worked out only for `norms`, and first positions only for `positions`."""
         self._op = op
         self._wants_norms = norms
         self._wants_positions = positions
@@ -90,24 +97,37 @@ class Shards:
         self._known: dict[tuple[DeviceMesh, tuple[Placement, ...]], int] = {}
 
     def of_parameter(
-        self, index: int, param: Tensor, grad: Tensor
-    ) -> tuple[Tensor, Tensor, int, int]:
-        """The shards of a parameter and its gradient, their spread, and their first position."""
+        self, index: int, param: Tensor, state: dict[str, Tensor], keys: list[str]
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor], int, int]:
+        """What a step needs of a parameter that has a gradient.
+
+        Returns:
+            This rank's shards of the parameter, of its gradient and of the `keys` of its state;
+            the number of its `_Spread`; and the position of the shard in the whole tensor.
+        """
+        grad = param.grad
+        assert grad is not None
         if not isinstance(param, DTensor):
-            return param, local(placed_like(grad, param)), 0, 0
+            return param, local(placed_like(grad, param)), state, 0, 0
         if any(placement.is_partial() for placement in param.placements):
             raise ValueError(
                 f"{self._op}: params[{index}] is {_describe(param)}; "
                 "expected it sharded or replicated."
             )
+        shards = {
+            key: value if key == "step" else self._of_state(key, index, param, value)
+            for key in keys
+            if (value := state.get(key)) is not None
+        }
         return (
             local(param),
             local(placed_like(grad, param)),
+            shards,
             self._spread_of(index, param) if self._wants_norms else 0,
             _first_position(param) if self._wants_positions else 0,
         )
 
-    def of_state(self, name: str, index: int, param: DTensor, state: Tensor) -> Tensor:
+    def _of_state(self, name: str, index: int, param: DTensor, state: Tensor) -> Tensor:
         if not (
             isinstance(state, DTensor)
             and state.placements == param.placements
@@ -120,6 +140,7 @@ class Shards:
         return local(state)
 
     def _spread_of(self, index: int, tensor: DTensor) -> int:
+        """The number of the tensor's `_Spread`: 0 if it is replicated, and otherwise as met."""
         mesh, placements = key = tensor.device_mesh, tuple(tensor.placements)
         if (known := self._known.get(key)) is not None:
             return known
@@ -148,7 +169,7 @@ class Shards:
         return self.combine_norms(norms, list(shards), ord)
 
     def combine_norms(self, norms: list[Tensor], spreads: list[int], ord: float = 2) -> Tensor:
-        """From the norms of this rank's shards, and their spreads, to that of all ranks'."""
+        """The norm over all ranks, given this rank's norms and the number of each one's spread."""
         by_number = list(self._spreads)
         described = [by_number[number] for number in spreads]
         device = norms[0].device
@@ -160,10 +181,14 @@ class Shards:
         groups = {group: each.device_type for each in described for group in each.groups}
         for group, device_type in groups.items():
             places = [place for place, each in enumerate(described) if group in each.groups]
-            message = torch.stack([parts[place] for place in places]).to(device_type)
+            # With offloading no norm is on a GPU, and the group may know which one is this rank's.
+            carriers = (norms[p].device for p in places if norms[p].device.type == device_type)
+            carrier = next(carriers, group.bound_device_id or device_type)
+            message = torch.stack([parts[place] for place in places]).to(carrier)
             if ord == math.inf:
-                # A backend's maximum may drop a NaN, but as integers its bits are the largest
-                # once its sign is cleared, which a GPU's abs() does not do for a NaN.
+                # A backend's maximum of floats may drop a NaN. Read as integers with the sign bit
+                # cleared, norms keep their order and a NaN is the largest. A GPU's abs() would not
+                # clear a NaN's sign.
                 magnitudes = message.view(torch.int64).bitwise_and_(2**63 - 1)
                 dist.all_reduce(magnitudes, dist.ReduceOp.MAX, group)
             else:

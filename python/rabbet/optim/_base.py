@@ -1,11 +1,14 @@
-"""What the optimizers share: the extras, and making, loading and checking state."""
+"""What the optimizers share: the extras, the step, and making, loading and checking state.
+
+A subclass names its rule in C++, and adds its arguments and their checks.
+"""
 
 import contextlib
 import dataclasses
 import numbers
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -13,7 +16,11 @@ from torch import Tensor
 from rabbet import _C, foreach
 from rabbet._core import arrays as _arrays
 
+if TYPE_CHECKING:
+    from rabbet.foreach._shards import Shards
+
 Precision = Literal["native", "master", "stochastic"]
+Number = float | Tensor
 Group = dict[str, Any]
 State = dict[str, Any]
 
@@ -53,13 +60,30 @@ def _copy_like(param: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
     return copy
 
 
+def _total_norm(tensors: list[Tensor], groups: list[Group]) -> Tensor:
+    """With no tensors, a zero on the device of the groups' first parameter."""
+    if tensors:
+        total: Tensor = foreach.total_norm(tensors)
+        return total
+    devices = (param.device for group in groups for param in group["params"])
+    return torch.zeros((), dtype=torch.float32, device=next(devices, "cpu"))
+
+
+def new_counter(value: float, param: Tensor) -> Tensor:
+    return torch.full((), value, dtype=torch.float32, device=param.device)
+
+
 class Optimizer(torch.optim.Optimizer):
     _OP: ClassVar[str]
+    """The public name, for errors."""
+    _RULE: ClassVar[str]
+    """The `kName` of the rule's struct in C++."""
     _MOMENTS: ClassVar[tuple[str, ...]]
+    """The keys of the rule's state that have the parameter's shape."""
     _REQUIRED: ClassVar[tuple[str, ...]]
     """The options without which a saved group is not this optimizer's."""
     _OPTIONAL: ClassVar[Group]
-    """Those that older state dicts lack, or that only torch's optimizer looks up."""
+    """Defaults for the options that older state dicts lack, or that only torch looks up."""
 
     # GradScaler then leaves unscaling and skipping to step().
     _step_supports_amp_scaling = True
@@ -135,53 +159,20 @@ class Optimizer(torch.optim.Optimizer):
         return torch.float32 if wide and param.dtype in _16_BIT else param.dtype
 
     def _copies_of(self, param: Tensor) -> list[str]:
-        """The state that starts as the parameter."""
+        """The keys of the state that starts as a copy of the parameter."""
         has_master = self.precision == "master" and param.dtype in _16_BIT
         return ["ema"] * (self.ema_decay is not None) + ["master"] * has_master
 
-    def _start_rule(self, param: Tensor, group: Group, own: State) -> None:
-        """Adds what the rule needs and `own` lacks."""
-        raise NotImplementedError
-
-    def _zeros(self, name: str, param: Tensor) -> Tensor:
-        return torch.zeros_like(param, dtype=self._dtype_of(name, param))
-
-    def _complete_state(self, param: Tensor, group: Group) -> State:
-        """Called from the step, for a parameter that has a gradient and lacks some state."""
-        if _C.is_capturing(_local(param)):
-            raise RuntimeError(
-                f"{self._OP}: a parameter has no state yet, and each replay of this graph would "
-                "reset it; take one plain step before capturing."
-            )
-        own: State = self.state[param]
-        self._start_rule(param, group, own)
+    def _complete_state(self, param: Tensor, own: State, keys: list[str]) -> None:
+        """Adds to one parameter's state those of `keys` that it lacks."""
+        if "step" in keys and own.get("step") is None:
+            own["step"] = new_counter(0, param)
+        for name in self._MOMENTS:
+            if name in keys and own.get(name) is None:
+                own[name] = torch.zeros_like(param, dtype=self._dtype_of(name, param))
         for name in self._copies_of(param):
             if own.get(name) is None:
                 own[name] = _copy_like(param, param, self._dtype_of(name, param))
-        return own
-
-    def _combine_norms(self, norms: list[Tensor]) -> Tensor:
-        """Called between the step's two passes, with the norm of each device's gradients."""
-        if len(norms) == 1:
-            return norms[0]
-        if not norms:
-            return torch.zeros((), dtype=torch.float32, device=self._first_device())
-        total: Tensor = foreach.total_norm(norms)
-        return total
-
-    def _new_shards(self) -> Any:
-        """Called from the step, when it meets its first DTensor."""
-        from rabbet.foreach import _shards
-
-        clips, draws = self.max_grad_norm is not None, self.precision == "stochastic"
-        return _shards.Shards(self._OP, norms=clips, positions=draws)
-
-    def _first_device(self) -> torch.device:
-        devices = (param.device for group in self.param_groups for param in group["params"])
-        return next(devices, torch.device("cpu"))
-
-    def _step_in_cpp(self) -> Any:
-        raise NotImplementedError
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return what `closure` returns."""
@@ -199,8 +190,84 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable
     def _update(self) -> None:
-        with torch.no_grad():
-            self.grad_norm = self._step_in_cpp()
+        earlier_states: list[tuple[Tensor, State | None]] = []
+        try:
+            with torch.set_grad_enabled(False):  # It takes half the time of no_grad().
+                self._run_step(earlier_states)
+        except Exception:
+            # A step that fails has written nothing, and gives back the state that it has made.
+            for param, earlier in reversed(earlier_states):
+                if earlier is None:
+                    del self.state[param]
+                else:
+                    self.state[param] = earlier
+            raise
+
+    def _run_step(self, earlier_states: list[tuple[Tensor, State | None]]) -> None:
+        """C++ reads the parameters, and stops at each DTensor and each that lacks some state."""
+        step = _C.OptimizerStep(self._OP, self._RULE, self, _arrays.dtensor_type())
+        shards: Shards | None = None
+        spread_params = []
+        for index, param, keys in iter(step.read, None):
+            own = self._state_for_step(param, keys, earlier_states)
+            if _arrays.is_dtensor(param) or _arrays.is_dtensor(param.grad):
+                shards = shards or self._new_shards()
+                step.add(*shards.of_parameter(index, param, own, keys))
+                spread_params.append(param)
+            else:
+                step.add(param, param.grad, own, 0, 0)
+
+        # GradScaler sets these two for the length of a step.
+        grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        norm = None if self.max_grad_norm is None else self._measure(step, shards, grad_scale)
+        step.run(norm, grad_scale, found_inf)
+        self.grad_norm = norm
+        if spread_params:
+            # C++ has seen only their shards, and autograd watches the DTensors.
+            torch.autograd.graph.increment_version(spread_params)
+
+    def _state_for_step(
+        self, param: Tensor, keys: list[str], earlier_states: list[tuple[Tensor, State | None]]
+    ) -> State:
+        """The parameter's state, with all of `keys`. If that changes it, what it was is noted."""
+        earlier = self.state.get(param)
+        own: State = earlier or {}
+        needed = [key for key in keys if key != "master" or param.dtype in _16_BIT]
+        # ZeroRedundancyOptimizer loads state by itself, and leaves each 0-d tensor on the CPU.
+        strays = [
+            key
+            for key in needed
+            if isinstance(value := own.get(key), Tensor)
+            and value.ndim == 0
+            and value.device != param.device
+        ]
+        if not strays and all(own.get(key) is not None for key in needed):
+            return own
+        if _C.is_capturing(_local(param)):
+            raise RuntimeError(
+                f"{self._OP}: a parameter has no state yet, and each replay of this graph would "
+                "reset it; take one plain step before capturing."
+            )
+        earlier_states.append((param, None if earlier is None else dict(earlier)))
+        own = self.state[param]
+        for key in strays:
+            own[key] = own[key].to(param.device)
+        self._complete_state(param, own, needed)
+        return own
+
+    def _new_shards(self) -> "Shards":
+        from rabbet.foreach import _shards
+
+        clips, draws = self.max_grad_norm is not None, self.precision == "stochastic"
+        return _shards.Shards(self._OP, norms=clips, positions=draws)
+
+    def _measure(self, step: Any, shards: "Shards | None", grad_scale: Tensor | None) -> Tensor:
+        """The norm of all the gradients, across devices and ranks."""
+        norms: list[Tensor]
+        norms, spreads = step.measure(grad_scale)
+        if shards is not None:
+            return shards.combine_norms(norms, spreads)
+        return norms[0] if len(norms) == 1 else _total_norm(norms, self.param_groups)
 
     @contextlib.contextmanager
     def ema_weights(self) -> Iterator[None]:
@@ -277,10 +344,10 @@ class Optimizer(torch.optim.Optimizer):
                 # torch may keep it on the host or as a number; ours counts on the device.
                 if not isinstance(value, Tensor | numbers.Real):
                     raise refuse(name, f"is {value!r}", "a number")
-                step = torch.as_tensor(value)
+                step = torch.as_tensor(value, device=param.device)
                 if step.numel() != 1:
                     raise refuse(name, f"has shape {tuple(step.shape)}", "one element")
-                own[name] = step.to(param.device, torch.float32, copy=True).reshape(())
+                own[name] = step.to(torch.float32, copy=True).reshape(())
             elif name in kept and value is not None:
                 if not isinstance(value, Tensor):
                     raise refuse(name, f"is of type {type(value).__name__}", "a tensor")
@@ -300,5 +367,5 @@ class Optimizer(torch.optim.Optimizer):
         return own
 
     def _lacks(self, own: State) -> list[str]:
-        """What a loaded state must have, and this one does not."""
+        """The keys that one parameter's loaded state needs beside those that it has."""
         return []

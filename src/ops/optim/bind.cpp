@@ -1,9 +1,13 @@
-// Walks a torch.optim.Optimizer's groups and state here, since with many small tensors that walk
-// is most of a step. Every address is read anew each time: PyTorch gives no notice when a storage
-// is replaced, and looking costs no more than checking a cache would.
+// The half of an optimizer's step that is too slow in Python: the walk through its groups and
+// state, which with many small tensors is most of the step. rabbet/optim/_base.py drives it.
+//
+// Every address is read anew each time. PyTorch gives no notice when a storage is replaced, and
+// looking costs no more than checking a cache would.
 #include <algorithm>
 #include <deque>
 #include <sstream>
+#include <string_view>
+#include <unordered_map>
 
 #include "ops/foreach/op.h"
 #include "ops/optim/step.h"
@@ -14,9 +18,17 @@ namespace {
 
 using namespace detail;
 
-nb::object interned(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
+/// A string literal as a Python string that lives for ever. Making and hashing each group's keys
+/// anew would slow an optimizer that has a group for each parameter. The GIL guards the table.
+Any interned(const char* literal) {
+  static std::unordered_map<const char*, Any> strings;
+  Any& string = strings[literal];
+  if (!string.is_valid()) string = PyUnicode_InternFromString(literal);
+  if (!string.is_valid()) throw nb::python_error();
+  return string;
+}
 
-/// Invalid when there is no such dict, or it has nothing or None for the key.
+/// dict[key], or an invalid object if there is no such dict, or it has nothing or None there.
 nb::object lookup(Any dict, Any key) {
   if (!dict.is_valid() || !PyDict_Check(dict.ptr())) return {};
   PyObject* item = PyDict_GetItemWithError(dict.ptr(), key.ptr());
@@ -24,13 +36,13 @@ nb::object lookup(Any dict, Any key) {
   return item == Py_None ? nb::object() : nb::borrow(item);
 }
 
-/// A tensor's hash is a Python function, but the state was made in the order of the parameters, so
-/// the entry after the last one found is nearly always the one.
+/// Finds each parameter's state without a tensor's hash, which is a Python function. The state was
+/// made in the order of the parameters, so the wanted entry nearly always follows the last one.
 class StateCursor {
  public:
   explicit StateCursor(Any state) : state_(state) {}
 
-  /// Invalid unless the next entry is this parameter's.
+  /// The next entry if it is this parameter's, and otherwise an invalid object.
   nb::object next_if(Any param) {
     Py_ssize_t next = position_;
     PyObject* key = nullptr;
@@ -45,247 +57,308 @@ class StateCursor {
   Py_ssize_t position_ = 0;
 };
 
-StepProblem read_extras(const Call& call, Any optimizer, Rule rule) {
+/// A parameter group, as a rule's read() sees it.
+struct GroupOptions {
+  const Call& call;
+  Any group;
+
+  [[nodiscard]] nb::object item(const char* key) const { return group[interned(key)]; }
+  [[nodiscard]] double real(const char* key) const { return call.real(key, item(key)); }
+  [[nodiscard]] double real(const char* key, int place) const {
+    return call.real({key, place}, item(key)[place]);
+  }
+  [[nodiscard]] bool flag(const char* key) const { return is_truthy(item(key)); }
+};
+
+template <size_t kFirst = 0>
+AnyRule read_rule(std::string_view name, const GroupOptions& options) {
+  if constexpr (kFirst == std::variant_size_v<AnyRule>) {
+    throw ValueError(options.call.op(), "there is no rule named '", name, "'.");
+  } else {
+    using Rule = std::variant_alternative_t<kFirst, AnyRule>;
+    return name == Rule::kName ? Rule::read(options) : read_rule<kFirst + 1>(name, options);
+  }
+}
+
+StepOptions read_extras(const Call& call, Any optimizer) {
   constexpr const char* kPrecisions[] = {"native", "master", "stochastic"};
-  StepProblem problem{rule};
-  const auto ema_decay = call.optional_real("ema_decay", optimizer.attr("ema_decay"));
-  problem.has_ema = ema_decay.has_value();
-  problem.ema_decay = ema_decay.value_or(0);
-  problem.seed = PyLong_AsUnsignedLongLongMask(optimizer.attr("seed").ptr());
-  if (PyErr_Occurred() != nullptr) throw nb::python_error();
-  const nb::str precision(nb::getattr(optimizer, "precision"));
+  const nb::str precision(optimizer.attr(interned("precision")));
   const auto* found = std::ranges::find(kPrecisions, std::string_view(precision.c_str()));
   if (found == std::end(kPrecisions)) {
     throw ValueError(call.op(), "precision is '", precision.c_str(),
                      "'; expected 'native', 'master' or 'stochastic'.");
   }
-  problem.precision = static_cast<optim::Precision>(found - kPrecisions);
-  return problem;
+  const auto ema_decay = call.optional_real("ema_decay", optimizer.attr(interned("ema_decay")));
+  const StepOptions options{
+      .has_ema = ema_decay.has_value(),
+      .ema_decay = ema_decay.value_or(0),
+      .precision = static_cast<optim::Precision>(found - kPrecisions),
+      .seed = PyLong_AsUnsignedLongLongMask(optimizer.attr(interned("seed")).ptr())};
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  return options;
 }
 
-/// One step of every group. All are checked before any is stepped.
-class Stepper {
+/// One step of every group. Python calls read() until it returns None, and answers each other
+/// result with add(). It then calls measure() if it clips, and last run(), before which nothing
+/// has been written.
+class OptimizerStep {
  public:
-  Stepper(const char* op, Any optimizer, Rule rule)
-      : call_(op),
-        optimizer_(optimizer),
-        state_(optimizer.attr("state")),
+  /// Only the optimizer's attributes are read. `dtensor_type` is None if there can be no DTensors.
+  OptimizerStep(const nb::str& op, const char* rule, Any optimizer, Any dtensor_type)
+      : op_(op),
+        call_(op_.c_str()),
+        state_(optimizer.attr(interned("state"))),
         cursor_(state_),
-        extras_(read_extras(call_, optimizer, rule)) {
-    const auto most = call_.optional_real("max_grad_norm", optimizer.attr("max_grad_norm"));
+        dtensor_type_(nb::borrow(dtensor_type)) {
+    StepOptions extras = read_extras(call_, optimizer);
+    const auto most =
+        call_.optional_real("max_grad_norm", optimizer.attr(interned("max_grad_norm")));
     clips_ = most.has_value();
-    extras_.max_grad_norm = most.value_or(extras_.max_grad_norm);
+    extras.max_grad_norm = most.value_or(extras.max_grad_norm);
+    for (const Any group :
+         call_.hold_list("param_groups", optimizer.attr(interned("param_groups")))) {
+      add_group(rule, extras, group);
+    }
+    if (!groups_.empty()) call_.expect_to_hold(total_count_ * (groups_[0].keys.size() + 1) + 16);
   }
 
-  /// Returns the norm of the gradients, or None if they are not clipped.
-  nb::object run() {
-    const nb::tuple groups = call_.hold_list("param_groups", optimizer_.attr("param_groups"));
-    std::vector<nb::tuple> params;
-    for (const Any group : groups) {
-      params.push_back(call_.hold_list("params", group["params"]));
-      total_count_ += params.back().size();
+  /// Adds parameters in order, and stops at one that needs Python: a DTensor, or one whose state is
+  /// incomplete. Returns its index, itself and the keys that its state needs, or None at the end.
+  nb::object read() {
+    while (next_row_ < row_count_ || read_block()) {
+      const Group& group = groups_[group_number_];
+      PyObject** tensors = tensors_ + next_row_ * group.width();
+      const TensorRef* refs = refs_ + next_row_ * group.width();
+      index_ = indices_[next_row_++];
+      if (add_if_regular(tensors[0], refs)) continue;
+      if (!is_dtensor(tensors[0]) && !is_dtensor(tensors[1]) && add_if_complete(tensors, 0, 0)) {
+        continue;
+      }
+      nb::list keys;
+      for (const Any key : group.keys) keys.append(key);
+      return nb::make_tuple(index_, Any(tensors[0]), keys);
     }
-    int64_t first_index = 0;
-    for (size_t i = 0; i < params.size(); ++i) {
-      read_group(groups[i], params[i], first_index);
-      first_index += std::ssize(params[i]);
+    return nb::none();
+  }
+
+  /// Adds the parameter at which read() stopped, as plain tensors: for a DTensor, this rank's
+  /// shards. `spread` goes to NormPart, and `first_position` to Entry.
+  void add(Any param, Any grad, Any state, int64_t spread, int64_t first_position) {
+    const Group& group = groups_[group_number_];
+    PyObject* tensors[kMostTensors] = {held(nb::borrow(param)), held(nb::borrow(grad))};
+    for (size_t k = 0; k < group.keys.size(); ++k) {
+      tensors[2 + k] = held(lookup(state, group.keys[k]));
     }
+    if (!add_if_complete(tensors, spread, static_cast<uint32_t>(first_position))) {
+      throw ValueError(
+          call_.op(), "the state of parameter ", index_,
+          " is incomplete or on another device; expected a dict of tensors beside it.");
+    }
+  }
 
-    // GradScaler sets these two for the length of a step.
-    const nb::object grad_scale = nb::getattr(optimizer_, "grad_scale", nb::none());
-    const nb::object found_inf = nb::getattr(optimizer_, "found_inf", nb::none());
-    nb::object norm = clips_ ? measure(grad_scale) : nb::none();
+  /// The first pass over memory. Returns a list with the norm of each NormPart, and one with their
+  /// spreads; Python combines them, across devices and ranks.
+  nb::object measure(Any grad_scale) {
+    nb::list norms;
+    nb::list spreads;
+    for (const auto& [plan, spread] : norms_) {
+      const Device device = plan.devices()[0];
+      PlannedNorm args{&plan, TensorView(nullptr, norm_dtype(plan), {}, device), 2, true,
+                       beside("grad_scale", grad_scale, device)};
+      const size_t bytes = planned_norm_workspace(args);
+      norms.append(allocate(Framework::kTorch, args.out));
+      spreads.append(spread);
+      call_.launch(device, bytes, [&](const Context& ctx) { planned_norm(args, ctx); });
+    }
+    return nb::make_tuple(norms, spreads);
+  }
 
-    struct Launch {
-      GroupStep& step;
-      Device device;
-      GroupStep::Scalars scalars;
-    };
-    std::vector<Launch> launches;
+  /// The second pass. Each argument is None or a tensor of one element.
+  void run(Any grad_norm, Any grad_scale, Any found_inf) {
+    // Everything is checked and allocated first, so that a failure leaves no group stepped.
+    std::vector<DeviceWork> work;
     for (Group& group : groups_) {
-      for (const Device device : group.step.plan().devices()) {
-        launches.push_back(
-            {group.step,
-             device,
-             {beside("lr", group.device_lr, device), beside("grad_scale", grad_scale, device),
-              beside("found_inf", found_inf, device), beside("grad_norm", norm, device)}});
+      const ListPlan& plan = group.step.plan();
+      for (const Device device : plan.devices()) {
+        auto on = std::ranges::find(work, device, &DeviceWork::device);
+        if (on == work.end()) {
+          on = work.insert(
+              on, {device, beside("grad_scale", grad_scale, device),
+                   beside("found_inf", found_inf, device), beside("grad_norm", grad_norm, device)});
+        }
+        on->steps.emplace_back(&group.step, beside("lr", group.device_lr, device));
+        on->workspace_bytes = larger(on->workspace_bytes, plan.workspace_bytes());
       }
     }
-    for (const Launch& launch : launches) {
-      call_.launch(launch.device, launch.step.plan().workspace_bytes(),
-                   [&](const Context& ctx) { launch.step.run(launch.scalars, ctx); });
+    for (DeviceWork& on : work) {
+      if (on.workspace_bytes == 0) continue;
+      TensorView bytes(nullptr, DType::kUInt8, {static_cast<int64_t>(on.workspace_bytes)},
+                       on.device);
+      call_.hold(allocate(Framework::kTorch, bytes));
+      on.workspace = bytes.data;
+    }
+    for (const DeviceWork& on : work) {
+      call_.launch(on.device, 0, [&](const Context& given) {
+        const Context ctx{on.device, given.stream, on.workspace, on.workspace_bytes};
+        for (const auto& [step, lr] : on.steps) {
+          step->run({lr, on.grad_scale, on.found_inf, on.grad_norm}, ctx);
+        }
+      });
     }
     call_.finish();
-    return norm;
   }
 
  private:
-  /// The parameter, its gradient, its state lists and its counter.
+  /// A row here is the parameter, its gradient, and one tensor for each of its group's keys.
   static constexpr size_t kMostTensors = kMaxLists + 1;
-  /// Parameters whose tensors are found together, so that their cache misses overlap.
-  static constexpr int64_t kBlock = 16;
+  /// This many parameters' tensors are found together, so that their cache misses overlap.
+  static constexpr size_t kBlock = 16;
 
   struct Group {
     GroupStep step;
-    nb::object device_lr;
+    nb::tuple params;
+    int64_t first_index;   ///< That of its first parameter, among all the optimizer's.
+    nb::object device_lr;  ///< None if lr was read on the host.
+    /// The keys of its state: one for each of step.state_lists(), then "step" if it counts.
+    std::vector<Any> keys = {};
+
+    [[nodiscard]] size_t width() const { return 2 + keys.size(); }
   };
 
   /// The gradients on one device that are spread over the ranks in one way.
   struct NormPart {
     ListPlan plan;
-    int64_t spread;  ///< As rabbet._shards numbers them; 0 for replicated.
+    int64_t spread;  ///< As rabbet.foreach._shards numbers those ways; 0 for replicated.
   };
 
-  /// What this process has of a parameter and its gradient.
-  struct Local {
-    Any param;
-    Any grad;
-    int64_t spread = 0;
-    uint32_t first_position = 0;
+  /// The groups that have parameters on one device. They run in turn, and share one workspace.
+  struct DeviceWork {
+    Device device;
+    std::optional<TensorView> grad_scale;
+    std::optional<TensorView> found_inf;
+    std::optional<TensorView> grad_norm;
+    std::vector<std::pair<GroupStep*, std::optional<TensorView>>> steps = {};  ///< With their lr.
+    void* workspace = nullptr;
+    size_t workspace_bytes = 0;
   };
 
-  /// What a group's options need from each parameter's state: its lists, then maybe its counter.
-  struct Keys {
-    std::span<const GroupStep::StateList> lists;
-    std::vector<nb::object> names = {};
-
-    [[nodiscard]] bool is_needed(size_t i, DType dtype) const {
-      return i == lists.size() || !lists[i].for_16_bits_only || is_16_bit(dtype);
-    }
-  };
-
-  void read_group(Any group, const nb::tuple& params, int64_t first_index) {
-    StepProblem problem = extras_;
-    const nb::object lr = group["lr"];
+  void add_group(const char* rule, StepOptions options, Any given) {
+    const GroupOptions reader{call_, given};
+    const nb::tuple params = call_.hold_list("params", reader.item("params"));
+    const nb::object lr = reader.item("lr");
     const auto lr_value = call_.scalar("lr", lr);
     const auto* host_lr = std::get_if<double>(&lr_value);
-    if (host_lr != nullptr) problem.lr = *host_lr;
-    problem.weight_decay = call_.real("weight_decay", group["weight_decay"]);
-    problem.maximize = is_truthy(group["maximize"]);
-    if (problem.rule == Rule::kAdam) {
-      problem.beta1 = call_.real({"betas", 0}, group["betas"][0]);
-      problem.beta2 = call_.real({"betas", 1}, group["betas"][1]);
-      problem.eps = call_.real("eps", group["eps"]);
-      problem.amsgrad = is_truthy(group["amsgrad"]);
-      problem.decoupled = is_truthy(group["decoupled_weight_decay"]);
-    } else {
-      problem.momentum = call_.real("momentum", group["momentum"]);
-      problem.dampening = call_.real("dampening", group["dampening"]);
-      problem.nesterov = is_truthy(group["nesterov"]);
-    }
-    groups_.push_back({{call_.op(), problem, params.size()}, host_lr != nullptr ? nb::none() : lr});
-    GroupStep& step = groups_.back().step;
-
-    Keys keys{step.state_lists()};
-    for (const auto& list : keys.lists) keys.names.push_back(interned(list.key));
-    if (step.needs_counters()) keys.names.push_back(interned("step"));
-    if (first_index == 0) call_.expect_to_hold(total_count_ * (keys.names.size() + 1) + 16);
-    const std::span items(PySequence_Fast_ITEMS(params.ptr()), params.size());
-    for (int64_t first = 0; first < std::ssize(items); first += kBlock) {
-      read_block(group, step.plan(), keys, first_index + first,
-                 items.subspan(first, smaller<int64_t>(std::ssize(items) - first, kBlock)));
-    }
-    step.plan().check_memory();
+    if (host_lr != nullptr) options.lr = *host_lr;
+    options.maximize = reader.flag("maximize");
+    groups_.push_back({{call_.op(), read_rule(rule, reader), options, params.size()},
+                       params,
+                       static_cast<int64_t>(total_count_),
+                       host_lr != nullptr ? nb::none() : lr});
+    total_count_ += params.size();
+    Group& group = groups_.back();
+    group.keys.reserve(kMostTensors);
+    for (const auto& list : group.step.state_lists()) group.keys.push_back(interned(list.key));
+    if (group.step.needs_counters()) group.keys.push_back(interned("step"));
   }
 
-  /// Borrowed from the call, which holds it; null for none.
+  /// Keeps the object until the step is over, and returns a borrowed pointer, null if it is
+  /// invalid.
   PyObject* held(nb::object object) {
     PyObject* borrowed = object.ptr();
     if (borrowed != nullptr) call_.hold(std::move(object));
     return borrowed;
   }
 
-  void read_block(Any group, ListPlan& plan, const Keys& keys, int64_t first_index,
-                  std::span<PyObject*> params) {
-    const size_t width = 2 + keys.names.size();
-    prefetch_grads(params);
-    nb::object own[kBlock];
-    for (size_t i = 0; i < params.size(); ++i) own[i] = cursor_.next_if(params[i]);
-    PyObject* tensors[kBlock * kMostTensors];
-    int64_t indices[kBlock];
-    size_t rows = 0;
-    for (size_t i = 0; i < params.size(); ++i) {
-      nb::object grad = nb::getattr(params[i], grad_name_);
-      if (grad.is_none()) continue;
-      if (!own[i].is_valid() && !keys.names.empty()) own[i] = lookup(state_, params[i]);
-      PyObject** row = tensors + rows * width;
-      row[0] = params[i];
-      row[1] = held(std::move(grad));
-      for (size_t k = 0; k < keys.names.size(); ++k)
-        row[2 + k] = held(lookup(own[i], keys.names[k]));
-      indices[rows++] = first_index + static_cast<int64_t>(i);
-    }
-    view_plain_tensors(std::span(tensors, rows * width), refs_);
-    for (size_t row = 0; row < rows; ++row) {
-      if (!add_if_regular(plan, keys, indices[row], tensors[row * width], refs_ + row * width)) {
-        add_any(group, plan, keys, indices[row], tensors + row * width);
+  /// Finds the rows of the next few parameters that have gradients. Returns false if none is left.
+  bool read_block() {
+    next_row_ = row_count_ = 0;
+    while (row_count_ == 0 && group_number_ < groups_.size()) {
+      Group& group = groups_[group_number_];
+      if (const size_t left = group.params.size() - next_param_; left > 0) {
+        find_rows(group, smaller(left, kBlock));
+      } else {
+        group.step.plan().check_memory();
+        ++group_number_;
+        next_param_ = 0;
       }
     }
+    return row_count_ > 0;
   }
 
-  bool add_if_regular(ListPlan& plan, const Keys& keys, int64_t index, Any param,
-                      const TensorRef* refs) {
-    RefRow row{{&refs[0], &refs[1]}};
-    for (size_t k = 0; k < keys.lists.size(); ++k) {
-      if (keys.is_needed(k, refs[0].dtype)) row.refs[keys.lists[k].list] = &refs[2 + k];
+  void find_rows(const Group& group, size_t count) {
+    const std::span params(PySequence_Fast_ITEMS(group.params.ptr()) + next_param_, count);
+    const size_t width = group.width();
+    prefetch_grads(params);
+    nb::object own[kBlock];
+    for (size_t i = 0; i < count; ++i) own[i] = cursor_.next_if(params[i]);
+    for (size_t i = 0; i < count; ++i) {
+      nb::object grad = nb::getattr(params[i], grad_name_);
+      if (grad.is_none()) continue;
+      if (!own[i].is_valid() && !group.keys.empty()) own[i] = lookup(state_, params[i]);
+      PyObject** row = tensors_ + row_count_ * width;
+      row[0] = params[i];
+      row[1] = held(std::move(grad));
+      for (size_t k = 2; k < width; ++k) row[k] = held(lookup(own[i], group.keys[k - 2]));
+      indices_[row_count_++] = group.first_index + static_cast<int64_t>(next_param_ + i);
     }
-    if (keys.names.size() > keys.lists.size()) row.counter = &refs[2 + keys.lists.size()];
-    if (!plan.add_if_regular(index, row)) return false;
+    next_param_ += count;
+    view_plain_tensors(std::span(tensors_, row_count_ * width), refs_);
+  }
+
+  /// The short way, for a row that ListPlan::add_if_regular takes.
+  bool add_if_regular(Any param, const TensorRef* refs) {
+    Group& group = groups_[group_number_];
+    const auto lists = group.step.state_lists();
+    RefRow row{{&refs[0], &refs[1]}};
+    for (size_t k = 0; k < lists.size(); ++k) {
+      if (lists[k].is_kept_for(refs[0].dtype)) row.refs[lists[k].list] = &refs[2 + k];
+    }
+    if (group.keys.size() > lists.size()) row.counter = &refs[2 + lists.size()];
+    if (!group.step.plan().add_if_regular(index_, row)) return false;
     call_.note_tensor(refs[0].device);
-    call_.note_written({"params", index}, param);
+    call_.note_written({"params", index_}, param);
     if (clips_) {
       ListPlan& norm = norm_on(refs[1].device, 0);
-      (void)norm.add_if_regular(norm.size(), {{&refs[1]}});  // A part of a regular row is one too.
+      // The gradient of a regular row is itself a regular row, so this cannot return false.
+      (void)norm.add_if_regular(norm.size(), {{&refs[1]}});
+    }
+    return true;
+  }
+
+  /// The long way, which takes any layout and raises the errors. Returns false, and adds nothing,
+  /// if some state is missing, or is a 0-d tensor on another device than the parameter.
+  bool add_if_complete(PyObject* const* tensors, int64_t spread, uint32_t first_position) {
+    Group& group = groups_[group_number_];
+    const auto lists = group.step.state_lists();
+    TensorView views[kMostTensors];
+    const TensorView& param = views[0];
+    call_.read_output({"params", index_}, tensors[0], views[0]);
+    call_.read_input({"grads", index_}, tensors[1], views[1]);
+    // These come first, so that no state is made for a parameter that cannot be stepped.
+    const Checker check(call_.op(), {"params", index_}, param);
+    check.input({"params", index_}, param, kAnyFloats);
+    check.input({"grads", index_}, views[1], param.dtype, param.shape);
+
+    Row row{{&views[0], &views[1]}, nullptr, first_position};
+    for (size_t k = 0; k < group.keys.size(); ++k) {
+      const bool is_counter = k == lists.size();
+      if (!is_counter && !lists[k].is_kept_for(param.dtype)) continue;
+      if (tensors[2 + k] == nullptr) return false;
+      TensorView& view = views[2 + k];
+      call_.read_output({is_counter ? "steps" : lists[k].name, index_}, tensors[2 + k], view);
+      if (view.ndim() == 0 && view.device != param.device) return false;
+      (is_counter ? row.counter : row.views[lists[k].list]) = &view;
+    }
+    group.step.plan().add(index_, row);
+    if (clips_) {
+      ListPlan& norm = norm_on(param.device, spread);
+      norm.add(norm.size(), {{&views[1]}});
     }
     return true;
   }
 
   [[nodiscard]] bool is_dtensor(Any tensor) const {
     return !dtensor_type_.is_none() && nb::isinstance(tensor, dtensor_type_);
-  }
-
-  Local local_part(int64_t index, Any param, Any grad) {
-    if (!is_dtensor(param) && !is_dtensor(grad)) return {param, grad};
-    if (shards_.is_none()) shards_ = optimizer_.attr("_new_shards")();
-    const nb::object local = shards_.attr("of_parameter")(index, param, grad);
-    call_.note_written({"params", index}, param);
-    return {held(local[0]), held(local[1]), nb::cast<int64_t>(local[2]),
-            static_cast<uint32_t>(nb::cast<int64_t>(local[3]))};
-  }
-
-  /// For any layout, for DTensors, for state that is yet to be made, and for errors.
-  void add_any(Any group, ListPlan& plan, const Keys& keys, int64_t index, PyObject** tensors) {
-    TensorView views[kMostTensors];
-    const TensorView& param = views[0];
-    const Local local = local_part(index, tensors[0], tensors[1]);
-    call_.read_output({"params", index}, local.param, views[0]);
-    call_.read_input({"grads", index}, local.grad, views[1]);
-    // No state is made for a parameter that cannot be stepped.
-    const Checker check(call_.op(), {"params", index}, param);
-    check.input({"params", index}, param, kAnyFloats);
-    check.input({"grads", index}, views[1], param.dtype, param.shape);
-
-    Row row{{&views[0], &views[1]}, nullptr, local.first_position};
-    nb::object own;
-    for (size_t k = 0; k < keys.names.size(); ++k) {
-      if (tensors[2 + k] != nullptr || !keys.is_needed(k, param.dtype) || own.is_valid()) continue;
-      own = optimizer_.attr("_complete_state")(Any(tensors[0]), group);
-    }
-    for (size_t k = 0; k < keys.names.size(); ++k) {
-      if (!keys.is_needed(k, param.dtype)) continue;
-      const bool is_counter = k == keys.lists.size();
-      Any tensor = own.is_valid() ? held(own[keys.names[k]]) : tensors[2 + k];
-      if (!is_counter && !local.param.is(tensors[0])) {
-        tensor = held(shards_.attr("of_state")(keys.names[k], index, Any(tensors[0]), tensor));
-      }
-      call_.read_output({is_counter ? "steps" : keys.lists[k].name, index}, tensor, views[2 + k]);
-      (is_counter ? row.counter : row.views[keys.lists[k].list]) = &views[2 + k];
-    }
-    plan.add(index, row);
-    if (clips_) {
-      ListPlan& norm = norm_on(param.device, local.spread);
-      norm.add(norm.size(), {{&views[1]}});
-    }
   }
 
   ListPlan& norm_on(Device device, int64_t spread) {
@@ -295,34 +368,14 @@ class Stepper {
     return norms_.emplace_back(NormPart{norm_plan(call_.op(), "grads", total_count_), spread}).plan;
   }
 
-  /// The first pass over memory. Each part gives a norm, and Python combines them, across devices
-  /// and ranks, before the second.
-  nb::object measure(Any grad_scale) {
-    nb::list parts;
-    nb::list spreads;
-    for (const auto& [plan, spread] : norms_) {
-      spreads.append(spread);
-      const Device device = plan.devices()[0];
-      PlannedNorm args{&plan, TensorView(nullptr, norm_dtype(plan), {}, device), 2, true,
-                       beside("grad_scale", grad_scale, device)};
-      const size_t bytes = planned_norm_workspace(args);
-      parts.append(allocate(Framework::kTorch, args.out));
-      call_.launch(device, bytes, [&](const Context& ctx) { planned_norm(args, ctx); });
-    }
-    return shards_.is_none() ? optimizer_.attr("_combine_norms")(parts)
-                             : shards_.attr("combine_norms")(parts, spreads);
-  }
-
-  /// None, or a tensor of one float element, which is copied if it is on another device.
+  /// Reads None, or a tensor of one float element, which is copied to `device` if it is elsewhere.
   std::optional<TensorView> beside(const char* name, Any tensor, Device device) {
     if (tensor.is_none()) return {};
     TensorView view = call_.input(name, tensor);
     if (view.device != device) {
       std::ostringstream wanted;
       wanted << device;
-      nb::object moved = tensor.attr("to")(wanted.str().c_str());
-      view = call_.input(name, moved);
-      call_.hold(std::move(moved));
+      view = call_.input(name, held(tensor.attr("to")(wanted.str().c_str())));
     }
     const Checker check(call_.op(), name, view);
     check.input(name, view, kFloats);
@@ -330,31 +383,40 @@ class Stepper {
     return view;
   }
 
+  nb::str op_;
   Call call_;
-  Any optimizer_;
   nb::object state_;
   StateCursor cursor_;
-  StepProblem extras_;
+  nb::object dtensor_type_;
+  Any grad_name_ = interned("grad");
   bool clips_ = false;
-  nb::object grad_name_ = interned("grad");
   size_t total_count_ = 0;
   std::deque<Group> groups_;
   std::vector<NormPart> norms_;
-  nb::object dtensor_type_ = helper("dtensor_type")();
-  nb::object shards_ = nb::none();
-  TensorRef refs_[kBlock * kMostTensors];
-};
 
-template <Rule kRule>
-nb::object step(Any op, Any optimizer) {
-  return Stepper(nb::cast<const char*>(op), optimizer, kRule).run();
-}
+  // Where the walk stands: the group, its first parameter past the block, the block's rows, and
+  // the index of the parameter that is being added.
+  size_t group_number_ = 0;
+  size_t next_param_ = 0;
+  size_t row_count_ = 0;
+  size_t next_row_ = 0;
+  PyObject* tensors_[kBlock * kMostTensors] = {};
+  TensorRef refs_[kBlock * kMostTensors];
+  int64_t indices_[kBlock] = {};
+  int64_t index_ = 0;
+};
 
 }  // namespace
 
 void bind_optim(nb::module_& module) {
-  define(module, "adam_step", step<Rule::kAdam>);
-  define(module, "sgd_step", step<Rule::kSgd>);
+  const auto or_none = nb::arg().none();
+  nb::class_<OptimizerStep>(module, "OptimizerStep")
+      .def(nb::init<const nb::str&, const char*, Any, Any>(), nb::arg(), nb::arg(), nb::arg(),
+           or_none)
+      .def("read", &OptimizerStep::read)
+      .def("add", &OptimizerStep::add)
+      .def("measure", &OptimizerStep::measure, or_none)
+      .def("run", &OptimizerStep::run, or_none, or_none, or_none);
 }
 
 }  // namespace rabbet::python

@@ -2,9 +2,9 @@
 
 namespace rabbet::detail::RABBET_TARGET {
 
-void step_lists(const StepProblem& problem, const StepScalars& scalars, const TypedBatch& batch,
-                const Queue& queue) {
-  step_lists_with<CpuRunner>(problem, scalars, batch, queue.stream);
+void step_lists(const AnyRule& rule, const StepOptions& options, const StepScalars& scalars,
+                const TypedBatch& batch, const Queue& queue) {
+  step_lists_with<CpuRunner>(rule, options, scalars, batch, queue.stream);
 }
 
 }  // namespace rabbet::detail::RABBET_TARGET

@@ -11,55 +11,39 @@ namespace {
 
 using optim::Precision;
 
-void check_not_negative(const char* op, const char* name, double value) {
-  if (!(value >= 0)) throw ValueError(op, name, " is ", value, "; expected 0 or more.");
-}
-
-void check_beta(const char* op, const char* name, double value) {
-  if (!(value >= 0 && value < 1)) {
-    throw ValueError(op, name, " is ", value, "; expected at least 0 and below 1.");
+void check_options(const char* op, const StepOptions& options) {
+  rules::check_not_negative(op, "lr", options.lr);
+  rules::check_not_negative(op, "max_grad_norm", options.max_grad_norm);
+  if (!(options.ema_decay >= 0 && options.ema_decay <= 1)) {
+    throw ValueError(op, "ema_decay is ", options.ema_decay, "; expected 0 to 1.");
   }
-}
-
-StepProblem checked(const char* op, const StepProblem& problem) {
-  check_not_negative(op, "lr", problem.lr);
-  check_not_negative(op, "weight_decay", problem.weight_decay);
-  check_beta(op, "betas[0]", problem.beta1);
-  check_beta(op, "betas[1]", problem.beta2);
-  check_not_negative(op, "eps", problem.eps);
-  check_not_negative(op, "momentum", problem.momentum);
-  check_not_negative(op, "max_grad_norm", problem.max_grad_norm);
-  if (problem.nesterov && (problem.momentum == 0 || problem.dampening != 0)) {
-    throw ValueError(op, "nesterov is set, with momentum ", problem.momentum, " and dampening ",
-                     problem.dampening, "; expected momentum above 0 and no dampening.");
-  }
-  if (!(problem.ema_decay >= 0 && problem.ema_decay <= 1)) {
-    throw ValueError(op, "ema_decay is ", problem.ema_decay, "; expected 0 to 1.");
-  }
-  if (problem.precision > Precision::kStochastic) {
-    throw ValueError(op, "precision is ", static_cast<int>(problem.precision),
+  if (options.precision > Precision::kStochastic) {
+    throw ValueError(op, "precision is ", static_cast<int>(options.precision),
                      "; expected a Precision.");
   }
-  return problem;
 }
 
-ListPlan make_plan(const char* op, const StepProblem& problem, size_t count,
-                   std::vector<GroupStep::StateList>& needed) {
-  const bool has_master = problem.precision == Precision::kMaster;
+/// Checks the options, and adds to `needed` the lists that they call for.
+ListPlan make_plan(const char* op, const AnyRule& any_rule, const StepOptions& options,
+                   size_t count, std::vector<GroupStep::StateList>& needed) {
+  check_options(op, options);
+  const bool has_master = options.precision == Precision::kMaster;
   ListRole roles[kMaxLists] = {{"params", true, true}, {"grads", true, false}};
   int list = 2;
+  needed.reserve(kMaxLists);
   const auto add = [&](const char* name, const char* key, bool wide, bool is_needed) {
     if (is_needed) needed.push_back({name, key, list});
     roles[list++] = {name, true, true, wide ? Match::kWide : Match::kSame};
   };
-  if (problem.rule == Rule::kAdam) {
-    add("exp_avgs", "exp_avg", has_master, true);
-    add("exp_avg_sqs", "exp_avg_sq", has_master, true);
-    add("max_exp_avg_sqs", "max_exp_avg_sq", has_master, problem.amsgrad);
-  } else {
-    add("momentum_buffers", "momentum_buffer", has_master, problem.momentum != 0);
-  }
-  add("emas", "ema", true, problem.has_ema);
+  std::visit(
+      [&]<class Rule>(const Rule& rule) {
+        rule.check(op);
+        for (size_t i = 0; i < std::size(Rule::kMoments); ++i) {
+          add(Rule::kMoments[i].name, Rule::kMoments[i].key, has_master, rule.keeps(i));
+        }
+      },
+      any_rule);
+  add("emas", "ema", true, options.has_ema);
   add("masters", "master", true, has_master);
   if (has_master) needed.back().for_16_bits_only = true;
   return {op, std::span(roles, needed.empty() ? 2 : needed.back().list + 1), kAnyFloats, count};
@@ -71,12 +55,13 @@ Strided on_device(const std::optional<TensorView>& scalar) {
 
 }  // namespace
 
-GroupStep::GroupStep(const char* op, const StepProblem& problem, size_t count)
-    : problem_(checked(op, problem)), plan_(make_plan(op, problem, count, state_lists_)) {}
+GroupStep::GroupStep(const char* op, const AnyRule& rule, const StepOptions& options, size_t count)
+    : rule_(rule), options_(options), plan_(make_plan(op, rule, options, count, state_lists_)) {}
 
 bool GroupStep::needs_counters() const {
-  return problem_.rule == Rule::kAdam || problem_.precision == Precision::kStochastic ||
-         (problem_.momentum != 0 && problem_.dampening != 0);
+  // The random bits depend on the step.
+  return options_.precision == Precision::kStochastic ||
+         std::visit([](const auto& rule) { return rule.counts_steps(); }, rule_);
 }
 
 void GroupStep::run(const Scalars& scalars, const Context& ctx) {
@@ -84,7 +69,7 @@ void GroupStep::run(const Scalars& scalars, const Context& ctx) {
                          on_device(scalars.found_inf), on_device(scalars.grad_norm)};
   plan_.view_complex_as_real();
   plan_.run(ctx, [&](const TypedBatch& batch, const Queue& queue) {
-    RABBET_KERNEL(queue.caps, step_lists)(problem_, read, batch, queue);
+    RABBET_KERNEL(queue.caps, step_lists)(rule_, options_, read, batch, queue);
   });
 }
 
@@ -95,22 +80,21 @@ namespace {
 
 using namespace detail;
 
-/// `moments` has the rule's lists, in the order of a Row.
+/// `moments` has a list for each of the rule's kMoments, in their order.
 template <class Args>
-size_t size_or_run(const char* op, const Args& args, StepProblem problem,
+size_t size_or_run(const char* op, const Args& args, const AnyRule& rule,
                    std::span<const TensorList> moments, const Context* ctx) {
   const Extras& extras = args.extras;
   GroupStep::Scalars scalars{{}, extras.grad_scale, extras.found_inf, extras.grad_norm};
+  StepOptions options{.maximize = args.maximize,
+                      .max_grad_norm = extras.max_grad_norm,
+                      .has_ema = !extras.emas.empty(),
+                      .ema_decay = extras.ema_decay,
+                      .precision = extras.precision,
+                      .seed = extras.seed};
   if (const auto* lr = std::get_if<TensorView>(&args.lr)) scalars.lr = *lr;
-  if (const auto* lr = std::get_if<double>(&args.lr)) problem.lr = *lr;
-  problem.weight_decay = args.weight_decay;
-  problem.maximize = args.maximize;
-  problem.max_grad_norm = extras.max_grad_norm;
-  problem.has_ema = !extras.emas.empty();
-  problem.ema_decay = extras.ema_decay;
-  problem.precision = extras.precision;
-  problem.seed = extras.seed;
-  GroupStep step(op, problem, args.params.size());
+  if (const auto* lr = std::get_if<double>(&args.lr)) options.lr = *lr;
+  GroupStep step(op, rule, options, args.params.size());
   if (std::isfinite(extras.max_grad_norm) && !extras.grad_norm) {
     throw ValueError(op, "max_grad_norm is ", extras.max_grad_norm,
                      ", but there is no grad_norm; expected the result of grad_norm().");
@@ -130,8 +114,7 @@ size_t size_or_run(const char* op, const Args& args, StepProblem problem,
     const TensorView& param = args.params[i];
     Row row{{&param, &args.grads[i]}, counts ? &args.steps[i] : nullptr};
     for (const auto& kept : step.state_lists()) {
-      if (!kept.for_16_bits_only || is_16_bit(param.dtype))
-        row.views[kept.list] = &state[kept.list][i];
+      if (kept.is_kept_for(param.dtype)) row.views[kept.list] = &state[kept.list][i];
     }
     const int64_t index = extras.indices.empty() ? i : extras.indices[i];
     Checker(op, "params", param).range("a value of indices", index, 0, INT32_MAX);
@@ -151,23 +134,23 @@ size_t size_or_run(const char* op, const Args& args, StepProblem problem,
 template <class Args>
 size_t run_adam(const Args& args, const Context* ctx) {
   constexpr bool kDecoupled = std::is_same_v<Args, AdamWArgs>;
-  const StepProblem problem{.rule = Rule::kAdam,
-                            .beta1 = args.beta1,
-                            .beta2 = args.beta2,
-                            .eps = args.eps,
-                            .amsgrad = !args.max_exp_avg_sqs.empty(),
-                            .decoupled = kDecoupled};
+  const rules::Adam rule{.beta1 = args.beta1,
+                         .beta2 = args.beta2,
+                         .eps = args.eps,
+                         .weight_decay = args.weight_decay,
+                         .amsgrad = !args.max_exp_avg_sqs.empty(),
+                         .decoupled = kDecoupled};
   const TensorList moments[] = {args.exp_avgs, args.exp_avg_sqs, args.max_exp_avg_sqs};
-  return size_or_run(kDecoupled ? "rabbet.optim.AdamW" : "rabbet.optim.Adam", args, problem,
-                     moments, ctx);
+  return size_or_run(kDecoupled ? "rabbet.optim.AdamW" : "rabbet.optim.Adam", args, rule, moments,
+                     ctx);
 }
 
 size_t run_sgd(const SgdArgs& args, const Context* ctx) {
-  const StepProblem problem{.rule = Rule::kSgd,
-                            .momentum = args.momentum,
-                            .dampening = args.dampening,
-                            .nesterov = args.nesterov};
-  return size_or_run("rabbet.optim.SGD", args, problem, {&args.momentum_buffers, 1}, ctx);
+  const rules::Sgd rule{.momentum = args.momentum,
+                        .dampening = args.dampening,
+                        .weight_decay = args.weight_decay,
+                        .nesterov = args.nesterov};
+  return size_or_run("rabbet.optim.SGD", args, rule, {&args.momentum_buffers, 1}, ctx);
 }
 
 size_t run_grad_norm(const GradNormArgs& args, const Context* ctx) {

@@ -1,49 +1,9 @@
-// Arithmetic whose rounding is fixed by the source, and stochastic rounding to 16 bits.
+// Stochastic rounding to 16 bits.
 #pragma once
 
 #include "core/math.h"
 
 namespace rabbet::detail::RABBET_TARGET {
-
-// nvcc fuses a product into a sum where it pleases, which may differ between the loops for aligned
-// and unaligned tensors. With these two it has no choice. No CPU path fuses, so all agree.
-
-template <class C>
-RABBET_HOST_DEVICE C times(C a, C b) {
-#ifdef __CUDA_ARCH__
-  if constexpr (std::is_same_v<C, float>) {
-    return __fmul_rn(a, b);
-  } else {
-    return __dmul_rn(a, b);
-  }
-#else
-  return a * b;
-#endif
-}
-
-template <class C>
-RABBET_HOST_DEVICE C times_plus(C a, C b, C c) {
-#ifdef __CUDA_ARCH__
-  return fma(a, b, c);
-#else
-  return a * b + c;
-#endif
-}
-
-/// a / (sqrt(b) * scale + offset). On the GPU the root and the quotient of floats are within 2 ulp
-/// over the whole range; the exact ones are subroutines, for which 16-bit data leaves no time.
-template <class C>
-RABBET_HOST_DEVICE C over_root(C a, C b, C scale, C offset) {
-#ifdef __CUDA_ARCH__
-  if constexpr (std::is_same_v<C, float>) {
-    float result;
-    asm("sqrt.approx.f32 %0, %1;" : "=f"(result) : "f"(b));
-    asm("div.full.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(fma(result, scale, offset)));
-    return result;
-  }
-#endif
-  return a / times_plus(square_root(b), scale, offset);
-}
 
 /// Random bits for the elements of one parameter at one step.
 class Dice {
@@ -57,20 +17,19 @@ class Dice {
     high_ = static_cast<uint32_t>(key >> 32);
   }
 
-  /// 16 bits for each of three roundings.
+  /// Three numbers of 16 bits: one rounds the parameter, and two its moments.
   struct Roll {
     uint32_t param;
-    uint32_t first;
-    uint32_t second;
+    uint32_t moments[2];
   };
 
   [[nodiscard]] RABBET_HOST_DEVICE Roll roll(uint32_t element) const {
-    // Rounds of a shift and an odd multiplier; these are Murmur3's.
+    // A hash by rounds of a shift and an odd multiplier, with Murmur3's constants.
     uint32_t x = (element + low_) * 0x9e3779b1U;
     x = (x ^ x >> 16 ^ high_) * 0x85ebca6bU;
     x = (x ^ x >> 13) * 0xc2b2ae35U;
     x ^= x >> 16;
-    return {x >> 16, x & 0xffff, x * 0x9e3779b1U >> 16};
+    return {x >> 16, {x & 0xffff, x * 0x9e3779b1U >> 16}};
   }
 
  private:
@@ -93,7 +52,8 @@ RABBET_HOST_DEVICE float round_at_random(float x, uint32_t random) {
   if constexpr (std::is_same_v<T, BFloat16>) {
     rounded = bit_cast<float>((bit_cast<uint32_t>(x) + random) & 0xffff0000U);
   } else {
-    // The subnormals are spaced as the lowest normal numbers are, so they are lifted among those.
+    // float16's subnormals are spaced as its lowest normal numbers are, so a small value is moved
+    // up among those, rounded there, and moved back.
     constexpr float kLowestNormal = 0x1p-14F;
     const float magnitude = __builtin_fabsf(x);
     const float lift = magnitude < kLowestNormal ? kLowestNormal : 0;

@@ -1,5 +1,5 @@
-// One step of a group of parameters, on a ListPlan. The public functions fill it from views; the
-// binding streams an optimizer's tensors into it.
+// One step of a group of parameters, on a ListPlan. The public functions fill the plan from views;
+// the binding streams an optimizer's tensors into it.
 #pragma once
 
 #include <optional>
@@ -10,12 +10,16 @@ namespace rabbet::detail {
 
 class GroupStep {
  public:
-  /// A list that is kept for each parameter.
+  /// One kind of tensor that is kept for each parameter: a moment, the EMA or the master.
   struct StateList {
-    const char* name;
-    const char* key;  ///< In a PyTorch optimizer's state.
-    int list;         ///< Its place in a Row.
+    const char* name;  ///< In errors.
+    const char* key;   ///< In a PyTorch optimizer's state.
+    int list;          ///< Its place in a Row.
     bool for_16_bits_only = false;
+
+    [[nodiscard]] bool is_kept_for(DType param) const {
+      return !for_16_bits_only || is_16_bit(param);
+    }
   };
 
   struct Scalars {
@@ -25,8 +29,8 @@ class GroupStep {
     std::optional<TensorView> grad_norm;
   };
 
-  /// Checks the options. At most `count` rows follow.
-  GroupStep(const char* op, const StepProblem& problem, size_t count);
+  /// Checks the options. At most `count` rows may then be added to plan().
+  GroupStep(const char* op, const AnyRule& rule, const StepOptions& options, size_t count);
 
   /// What these options need in each row, after the parameter and its gradient.
   [[nodiscard]] std::span<const StateList> state_lists() const { return state_lists_; }
@@ -38,7 +42,8 @@ class GroupStep {
   void run(const Scalars& scalars, const Context& ctx);
 
  private:
-  StepProblem problem_;
+  AnyRule rule_;
+  StepOptions options_;
   std::vector<StateList> state_lists_;
   ListPlan plan_;
 };

@@ -1,0 +1,124 @@
+"""Adam and AdamW. Their arithmetic is in src/ops/optim/adam.h."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from rabbet.optim._base import Group, Number, Optimizer, Precision, State
+
+
+class Adam(Optimizer):
+    """`torch.optim.Adam`, with the extras that `rabbet.optim` describes."""
+
+    __module__ = "rabbet.optim"
+    _OP = "rabbet.optim.Adam"
+    _RULE = "adam"
+    _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+    _REQUIRED = ("lr", "betas", "eps", "weight_decay")
+    _OPTIONAL: ClassVar[Group] = {
+        "amsgrad": False,
+        "maximize": False,
+        "foreach": None,
+        "capturable": False,
+        "differentiable": False,
+        "fused": None,
+        "decoupled_weight_decay": False,
+    }
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: Number = 1e-3,
+        betas: tuple[Number, Number] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        ema_decay: float | None = None,
+        precision: Precision = "native",
+        seed: int = 0,
+    ) -> None:
+        del foreach, capturable, fused
+        options = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "differentiable": differentiable,
+            "decoupled_weight_decay": decoupled_weight_decay,
+        }
+        super().__init__(params, options, max_grad_norm, ema_decay, precision, seed)
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        self._check_number("eps", group["eps"])
+        betas = group["betas"]
+        expected = f"{self._OP}: betas is {betas}; expected two values in [0, 1)."
+        if not hasattr(betas, "__len__") or len(betas) != 2:
+            raise ValueError(expected)
+        for beta in betas:
+            self._check_number("betas", beta, signed=True)
+            if not 0 <= beta < 1:
+                raise ValueError(expected)
+
+    def _lacks(self, own: State) -> list[str]:
+        needed = ("step", *self._MOMENTS[:2])
+        missing = [name for name in needed if name not in own]
+        return missing if len(missing) < len(needed) else []
+
+
+class AdamW(Adam):
+    """`torch.optim.AdamW`, with the extras that `rabbet.optim` describes."""
+
+    __module__ = "rabbet.optim"
+    _OP = "rabbet.optim.AdamW"
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: Number = 1e-3,
+        betas: tuple[Number, Number] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        ema_decay: float | None = None,
+        precision: Precision = "native",
+        seed: int = 0,
+    ) -> None:
+        del foreach, capturable, fused
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize=maximize,
+            decoupled_weight_decay=True,
+            differentiable=differentiable,
+            max_grad_norm=max_grad_norm,
+            ema_decay=ema_decay,
+            precision=precision,
+            seed=seed,
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # As in torch, the decay stays decoupled after loading a state dict that Adam saved.
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True
