@@ -2,9 +2,10 @@
 // The rules that every operator keeps are in tensor.h.
 //
 // Tensors are float16, bfloat16 (both computed in float32 and rounded once), float32 or float64, or
-// complex where a contract says so. A list may mix dtypes; partners at one index share shape,
-// device and dtype. Lists and tensors may be empty. A tensor that appears twice is updated twice,
-// and may be its own partner; any other overlap with an updated tensor gives unspecified values.
+// complex where a contract says so. A list may mix dtypes. Partners, which are the tensors at one
+// index of the different lists, share shape, device and dtype. Lists and tensors may be empty.
+// A tensor that appears twice is updated twice, and may be its own partner; any other overlap with
+// an updated tensor gives unspecified values.
 //
 // The workspace of an elementwise operator is 0 when partners fill their memory in the same order.
 // A _workspace function accepts lists that span devices, so that they can be checked as a whole.
@@ -20,7 +21,7 @@
 
 namespace rabbet::foreach {
 
-/// Its imaginary part must be 0 for a real tensor.
+/// A scalar operand. Its imaginary part must be 0 for a real tensor.
 using Number = std::complex<double>;
 
 /// One number for all tensors, or one for each.
@@ -28,7 +29,8 @@ using Numbers = std::variant<Number, std::span<const Number>>;
 
 struct BinaryArgs {
   TensorList tensors;
-  /// As Numbers; or one float element on the tensors' device; or a partner for each tensor.
+  /// A number; a number for each tensor; one float element on the tensors' device; or a partner for
+  /// each tensor.
   std::variant<Number, std::span<const Number>, TensorView, TensorList> other;
   Number alpha = 1;  ///< For add_ and sub_; the others ignore it.
 };
@@ -125,8 +127,8 @@ struct ClipArgs {
   double max_norm;
 };
 
-/// tensor *= min(1, max_norm / (total_norm + 1e-6)): after total_norm, gradient clipping.
-/// Also complex.
+/// tensor *= min(1, max_norm / (total_norm + 1e-6)). Given the result of total_norm(), this clips
+/// gradients. Also complex.
 void clip_(const ClipArgs& args, const Context& ctx);
 [[nodiscard]] size_t clip_workspace(const ClipArgs& args);
 

@@ -17,7 +17,7 @@
 //
 // The functor. It is trivially copyable and at most 2 KiB, and is called once for each element,
 // from many threads, with an lvalue Compute<T> for each list: 16-bit floats arrive as float, and
-// are rounded once. Each piece of a tensor gets a fresh copy of the functor, on which begin() is
+// are rounded once. Each chunk of a tensor gets a fresh copy of the functor, on which begin() is
 // called first:
 //
 //   begin(int64_t tensor)               optional in the plain form
@@ -76,7 +76,8 @@ template <class Functor, detail::AnyList First, detail::AnyList... Lists>
          detail::partials_bytes(first.tensors, sizeof(typename Functor::Sum));
 }
 
-// A program may call these from .cu and .cpp files with one functor; the two must not be merged.
+// A program may call these from both .cu and .cpp files with one functor. Each compiler's version
+// is in a namespace of its own, or the linker could keep the one that cannot use the GPU.
 #ifdef __CUDACC__
 #define RABBET_BY_COMPILER with_gpu
 #define RABBET_GPU_RUNNER detail::GpuRunner
@@ -107,7 +108,7 @@ void multi_tensor_apply(const Context& ctx, const Functor& functor, const Extra&
   });
 }
 
-/// The plain form.
+/// The plain form, with nothing but the lists.
 template <class Functor, detail::AnyList... Lists>
 void multi_tensor_apply(const Context& ctx, const Functor& functor, const Lists&... lists) {
   multi_tensor_apply(ctx, functor, detail::NoExtra{}, lists...);

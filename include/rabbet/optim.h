@@ -25,7 +25,8 @@ enum class Precision : uint8_t {
   /// The state has the parameter's dtype. Both are rounded to nearest.
   kNative,
   /// The state is float32, and the step is taken on a float32 master, of which the parameter is the
-  /// nearest value. Where it is not, it was written from outside, and replaces the master.
+  /// nearest value. An element of the parameter that is not was written by other code, and replaces
+  /// the master's.
   kMaster,
   /// As kNative, but rounded up or down at random, without bias. The bits depend only on the seed,
   /// the step, the parameter's index and the element's place in the parameter's memory.
@@ -49,7 +50,8 @@ struct Extras {
   Precision precision = Precision::kNative;
   TensorList masters = {};  ///< For kMaster: one for each parameter, ignored unless that is 16-bit.
   uint64_t seed = 0;
-  /// Each parameter's index in [0, 2^31), also in errors. If empty, its place in the list.
+  /// Each parameter's index, in [0, 2^31), for kStochastic's random bits and for errors. If empty,
+  /// the index is the parameter's place in the list.
   std::span<const int64_t> indices = {};
 };
 
@@ -73,7 +75,7 @@ struct AdamWArgs {
   TensorList max_exp_avg_sqs = {};  ///< Empty, or the running maxima of AMSGrad.
   /// A number, or one float element on the device, which a replayed graph reads anew.
   std::variant<double, TensorView> lr = 1e-3;
-  double beta1 = 0.9;  ///< Both in [0, 1).
+  double beta1 = 0.9;  ///< In [0, 1), as is beta2.
   double beta2 = 0.999;
   double eps = 1e-8;
   double weight_decay = 1e-2;

@@ -13,7 +13,7 @@ namespace {
 
 constexpr size_t kPartialsAlignment = 16;
 
-/// The elements cover a run of memory that starts at `data`, in some order of the axes.
+/// Whether the elements cover a run of memory that starts at `data`, in some order of the axes.
 bool fills_its_memory(const TensorView& view) {
   int64_t covered = 1;
   for (const int64_t numel = view.numel(); covered < numel;) {
@@ -38,7 +38,7 @@ bool is_element_aligned(const auto& view) {
 }
 
 TensorRef ref_to(const TensorView& view) {
-  // A view that is not well formed gets no data, which sends it to the checks.
+  // A malformed view gets null data, so that add_if_regular leaves it to the full checks.
   if (view.strides.size() != view.ndim()) return {};
   return {view.data,   view.shape.begin(), view.strides.begin(),
           view.device, view.ndim(),        view.dtype};
@@ -215,7 +215,7 @@ ListPlan::Part& ListPlan::part_for(Device device, DType dtype, DType last_dtype)
 
 ListPlan::Part& ListPlan::append(const Entry& entry, Device device, DType dtype, DType last_dtype,
                                  bool in_place) {
-  // The second update of a tensor must see the first.
+  // The second update of a tensor must see the first, so it goes into a later part.
   if (first_written_ >= 0 && entry.numel > 0 && written_.repeats(entry.data[first_written_])) {
     open_parts_ = parts_.size();
   }

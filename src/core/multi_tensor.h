@@ -10,7 +10,7 @@
 
 namespace rabbet::detail {
 
-/// The dtype of a partner, given that of the first list's tensor.
+/// Which dtypes a list may have, given that of the first list's tensor at the same index.
 enum class Match : uint8_t {
   kSame,
   kWide,      ///< float32 for a 16-bit float, otherwise the same.
@@ -18,6 +18,7 @@ enum class Match : uint8_t {
   kAny,
 };
 
+/// What an operator does with one of its lists.
 struct ListRole {
   const char* name;
   bool reads;
@@ -25,11 +26,12 @@ struct ListRole {
   Match dtype = Match::kSame;
 };
 
-/// The tensors at one index. Null stands for none, in any list but the first.
+/// The tensors at one index, one from each list; they are each other's partners. In any list but
+/// the first, null stands for a tensor that is left out.
 struct Row {
   const TensorView* views[kMaxLists] = {};
-  const TensorView* counter = nullptr;  ///< One float32 element.
-  uint32_t first_position = 0;          ///< As in Entry.
+  const TensorView* counter = nullptr;  ///< The step counter, if any: one float32 element.
+  uint32_t first_position = 0;          ///< Becomes Entry::first_position.
 };
 
 /// A view that borrows its sizes and strides, and so is cheap to make.
@@ -42,14 +44,15 @@ struct TensorRef {
   DType dtype = DType::kFloat32;
 };
 
-/// As Row.
+/// A Row made of TensorRefs.
 struct RefRow {
   const TensorRef* refs[kMaxLists] = {};
   const TensorRef* counter = nullptr;
   uint32_t first_position = 0;
 };
 
-/// Entries whose first and last lists each have one dtype.
+/// Entries that one kernel can take: all have one dtype in their first list, and one in their last.
+/// The two differ only in a copy that converts.
 struct TypedBatch {
   Batch entries;
   DType dtype;
@@ -60,6 +63,8 @@ constexpr bool is_16_bit(DType dtype) {
   return dtype == DType::kFloat16 || dtype == DType::kBFloat16;
 }
 
+/// Checks rows, and sorts them into batches by device and dtype.
+///
 /// With many small tensors, this work on the host is most of a call. So a caller streams its rows
 /// through add(), which looks at each once and keeps only addresses; the one plan then both sizes
 /// the workspace and runs. The lists may mix dtypes and span devices.
@@ -71,36 +76,37 @@ class ListPlan {
     DType dtype;
     DType last_dtype;
     std::vector<Entry> entries = {};
-    std::vector<TensorView> staged = {};  ///< For each list, if the entry is copied.
+    std::vector<TensorView> staged = {};  ///< The copied entry's view in each list, or empty.
   };
 
-  /// `dtypes` are those of the first list. At most `count` rows follow.
+  /// `dtypes` are those that the first list may have. At most `count` rows may be added.
   ListPlan(const char* op, std::span<const ListRole> roles, DTypeSet dtypes, size_t count);
 
   /// Throws unless partners agree in shape, device and dtype. The views need not outlive the call.
-  /// `index` names the row in errors, and is what a functor is told.
+  /// `index` names the row in errors, and is the tensor's number in a functor's begin().
   void add(int64_t index, const Row& row);
 
-  /// The same for the usual row: row-major partners with elements and memory, and a 0-d counter.
-  /// For any other, right or wrong, it does nothing and returns false.
+  /// A faster add() for a regular row: one whose tensors are row-major, aligned and not empty, and
+  /// whose counter is 0-d. For any other row, valid or not, it does nothing and returns false.
   [[nodiscard]] bool add_if_regular(int64_t index, const RefRow& row);
 
   /// Adds whole lists, one for each role.
   void add_lists(std::span<const TensorList> lists);
 
-  /// Throws unless the list for this role is as long as the first.
+  /// Throws unless `length`, that of the list called `name`, equals the first list's.
   void check_length(const char* name, size_t length) const;
 
-  /// A tensor of one float element that goes with every row, such as a learning rate.
+  /// Checks a tensor of one float element that goes with every row, such as a learning rate.
   void check_shared_scalar(const char* name, const TensorView& scalar) const;
 
-  /// Throws for a tensor with elements and no memory, which only sizing accepts.
+  /// Throws for a tensor that has elements but null data. Only a query for the workspace's size
+  /// may have one.
   void check_memory() const;
 
   /// Throws unless run() would do every row in this context.
   void check_context(const Context& ctx) const;
 
-  /// From here on a complex tensor comes as a real one of twice the length.
+  /// Turns each complex tensor that has been added into a real one of twice the length.
   void view_complex_as_real();
 
   /// Calls `kernel` until each row on ctx.device has been in one batch, after any earlier row that
@@ -112,7 +118,7 @@ class ListPlan {
   [[nodiscard]] int64_t chunks() const { return chunks_; }
   [[nodiscard]] size_t workspace_bytes() const { return workspace_bytes_; }
   [[nodiscard]] std::span<const Part> parts() const { return parts_; }
-  /// In order of first appearance.
+  /// The rows' devices, in order of first appearance.
   [[nodiscard]] std::span<const Device> devices() const { return devices_; }
 
  private:
@@ -121,16 +127,16 @@ class ListPlan {
    public:
     explicit AddressSet(size_t most);
 
-    /// Returns whether `address` was there already, in which case it is left as the only one.
+    /// Adds `address`, and returns whether it was there already. If so, all others are forgotten.
     bool repeats(const void* address);
 
    private:
     std::vector<const void*> addresses_;
-    std::vector<uint32_t> slots_;  ///< One more than a place in addresses_.
-    uint32_t forgotten_ = 0;
+    std::vector<uint32_t> slots_;  ///< A hash table of places in addresses_, counted from 1.
+    uint32_t forgotten_ = 0;       ///< A slot that holds this or less is empty.
   };
 
-  /// Returns whether the row can be processed where it lies.
+  /// Throws for a wrong row. Returns whether it can be processed where it lies, without a copy.
   bool check(int64_t index, const Row& row);
   Part& append(const Entry& entry, Device device, DType dtype, DType last_dtype, bool in_place);
   Part& part_for(Device device, DType dtype, DType last_dtype);
@@ -147,7 +153,7 @@ class ListPlan {
   size_t count_;
   AddressSet written_;
   std::vector<Part> parts_;
-  size_t open_parts_ = 0;  ///< Parts from here on follow the last repeated tensor.
+  size_t open_parts_ = 0;  ///< The first part that may still grow. A repeat closes them all.
   size_t last_part_ = 0;
   std::vector<Device> devices_;
   int64_t size_ = 0;

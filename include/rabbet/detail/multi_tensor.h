@@ -12,14 +12,15 @@
 #include "rabbet/detail/parallel.h"
 #include "rabbet/tensor.h"
 
-/// For host code in a file that is built for several instruction sets, which must not share a copy.
+/// For host functions that files built for different instruction sets call. Were one not inlined,
+/// the linker would keep a single copy, whose instructions the processor may lack.
 #define RABBET_ALWAYS_INLINE inline __attribute__((always_inline))
 
 namespace rabbet::detail {
 
 inline constexpr const char* kApplyName = "rabbet.multi_tensor_apply";
 inline constexpr int kMaxLists = 7;
-/// The work of one CPU task, and the span of one partial sum.
+/// The elements in a chunk: the unit of work of a CPU thread, and what one partial sum covers.
 inline constexpr int64_t kChunkElements = 8192;
 
 /// An optional list may have null for a tensor. The functor then gets a value that means nothing,
@@ -43,13 +44,15 @@ struct Entry {
   int64_t numel;
   void* data[kMaxLists];
   float* counter;
-  uint32_t first_position = 0;  ///< Not 0 for a later shard of a larger tensor.
+  /// Where these elements start in the whole tensor, if they are one rank's shard of it.
+  uint32_t first_position = 0;
 };
 
 /// Entries that may be processed in any order, or at once.
 using Batch = std::span<const Entry>;
 
-/// What goes with each tensor besides its addresses: record(i) travels to the kernel by value.
+/// An Extra gives each tensor a value besides its addresses: record(i) travels to the kernel by
+/// value. This one gives nothing.
 struct NoExtra {
   struct Nothing {};
   [[nodiscard]] static Nothing record(int64_t /*tensor*/) { return {}; }
@@ -67,7 +70,8 @@ struct Steps {
   }
 };
 
-/// In place of an Extra: each entry's own counter, or 0 where it has none, as it stands.
+/// Stands in for an Extra, and gives the functor the value of Entry::counter, or 0 where that is
+/// null. Unlike Steps, it leaves advancing the counters to the caller.
 struct EntryCounters {};
 
 template <class Extra>
@@ -79,12 +83,13 @@ RABBET_ALWAYS_INLINE auto record_of(const Extra& extra, const Entry& entry) {
   }
 }
 
-/// A gate says, on the device, whether a call is to do nothing. A functor may be one as well.
+/// A gate's skips() decides, on the device, whether a call does nothing; this one never skips.
+/// A functor with kIsGated is its own gate.
 struct OpenGate {
   [[nodiscard]] RABBET_HOST_DEVICE static bool skips() { return false; }
 };
 
-/// Returns whether the functor wants the tensor's elements.
+/// Calls the functor's begin(), if it has one. Returns false if its gate skips the tensor.
 template <class Functor, class Record>
 RABBET_HOST_DEVICE bool begin_tensor(Functor& functor, int64_t tensor, const Record& record) {
   if constexpr (std::is_same_v<Record, StepCounter>) {
@@ -110,7 +115,7 @@ struct Position {
 template <class Functor>
 concept Reducing = requires { typename Functor::Sum; };
 
-/// The running result of a reducing functor; nothing for any other.
+/// Calls a functor on one element of each list, and keeps the running sum of a reducing one.
 template <class Functor>
 struct Accumulator {
   template <class... Values>
@@ -201,7 +206,7 @@ std::array<ListInfo, sizeof...(Lists)> describe_lists(const char* op, const List
 size_t for_each_batch(const char* op, std::span<const ListInfo> lists, const Context* ctx,
                       FunctionRef<void(Batch)> run);
 
-/// Room for one partial sum for each chunk.
+/// The workspace of a reduction, which is one partial sum for each chunk.
 size_t partials_bytes(TensorList tensors, size_t sum_bytes);
 
 /// Checks a reduction's context, and takes the partial sums off the front of its workspace.

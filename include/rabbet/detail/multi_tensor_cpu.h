@@ -6,7 +6,8 @@
 
 #include "rabbet/detail/multi_tensor.h"
 
-// Two lists are the same memory or apart, so one iteration never depends on another.
+// Two lists' tensors are either the very same memory or do not overlap, so one iteration never
+// depends on another.
 #ifdef __clang__
 #define RABBET_INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety)")
 #else
@@ -76,7 +77,7 @@ struct CpuRunner {
   static constexpr int kLineBytes = 64;
   static constexpr int kPrefetchBytes = 2048;
 
-  /// One list of a chunk. An absent one is the same few bytes again and again.
+  /// Walks through one list's tensor. For an absent tensor, it gives one small buffer each time.
   template <class L>
   struct Cursor {
     using T = typename L::Stored;
@@ -86,7 +87,8 @@ struct CpuRunner {
     RABBET_ALWAYS_INLINE T* run_at(int64_t element) {
       if (L::kOptional && data == nullptr) return stand_in;
       T* run = static_cast<T*>(data) + element;
-      // Intel's own prefetcher stops at the end of each page. These go as far as L2.
+      // Intel's hardware prefetcher stops at the end of each page, so ask for what lies ahead.
+      // These hints bring it into L2.
       const uintptr_t ahead = reinterpret_cast<uintptr_t>(run) + kPrefetchBytes;
       for (size_t byte = 0; byte < sizeof(T) * kRunElements; byte += kLineBytes) {
         // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the tensor

@@ -54,14 +54,14 @@ struct Table {
 /// One thread's share of one list: kUnroll packs, all loaded before any is stored.
 template <class L, int kWidth, int kUnroll>
 struct Share {
-  /// A complex number may be aligned as its parts are and no better.
+  /// One element. Pack<T, 1> would assume more alignment than a complex number need have.
   struct Single {
     typename L::Stored values[1];
   };
   using Packed = std::conditional_t<kWidth == 1, Single, Pack<typename L::Stored, kWidth>>;
   typename L::Stored* data;
   bool present;
-  bool aligned;  ///< A written list always is.
+  bool aligned;  ///< To 16 bytes. A written list goes in packs only when it is.
   Packed packs[kUnroll];
 
   __device__ __forceinline__ void load(int u, int pack) {
@@ -82,7 +82,7 @@ struct Share {
   }
 };
 
-/// Packs are numbered from the shares' first element, which is at `position`.
+/// The block visits packs 0 to `end` of the shares, whose first element is at `position`.
 template <int kWidth, int kUnroll, class Functor, class... Lists>
 __device__ __forceinline__ void visit_packs(Functor& functor, Accumulator<Functor>& accumulator,
                                             uint32_t position, int end,
@@ -109,23 +109,26 @@ __device__ __forceinline__ void visit_packs(Functor& functor, Accumulator<Functo
 
 template <class... Lists>
 struct ChunkVisitor {
-  /// Elements in 16 bytes of the narrowest list.
+  /// The elements in a pack: as many as fill 16 bytes of the narrowest list.
   static constexpr int kWidth = [] {
     size_t narrowest = 16;
     ((narrowest = smaller(narrowest, sizeof(typename Lists::Stored))), ...);
     return static_cast<int>(16 / narrowest);
   }();
-  /// About 64 bytes in flight for each thread.
+  /// The packs that a thread loads at once, so that it has about 64 bytes in flight.
   static constexpr int kUnroll =
       larger<int>(1, 64 / (kWidth * (sizeof(typename Lists::Stored) + ...)));
 
-  /// Where written lists are aligned unlike each other, accesses are single elements, and many.
+  /// The same for single elements. If several written lists are aligned unlike each other, the
+  /// whole tensor goes that way, so it pays to load several at once.
   static constexpr int kSingleUnroll = (Lists::kWrites + ...) > 1 && kWidth >= 4 ? 4 : 1;
-  /// Two rounds for each thread. Longer chunks spread the running blocks over more of the memory,
-  /// and shorter ones repeat begin() too often; either costs a few percent.
+  /// A chunk's elements, which are two rounds of loads for each thread. Longer chunks spread the
+  /// running blocks over more memory, and shorter ones repeat begin() more often. Either costs a
+  /// few percent.
   static constexpr int kElements = 2 * kChunkThreads * kWidth * kUnroll;
 
-  /// Chunks after the first start a few elements late, where the written lists are aligned.
+  /// Visits one chunk. Every chunk is moved on by `head` elements, to where the written lists are
+  /// aligned to 16 bytes, and the tensor's first chunk also takes the elements before that.
   template <class Functor, size_t... kList>
   __device__ __forceinline__ static void visit(Functor& functor, Accumulator<Functor>& accumulator,
                                                void* const* data, int64_t numel,
@@ -186,8 +189,9 @@ __device__ typename Functor::Sum combine_block(typename Functor::Sum sum) {
   return sum;
 }
 
-/// Without a number of blocks in the bounds, ptxas spills a few registers to fit one more block.
-/// With it, ptxas uses all that it allows, so a functor that is known to need fewer says so.
+/// The number of blocks for each SM in the kernel's launch bounds. Without one, ptxas spills a few
+/// registers to fit one more block. With one, it takes all the registers that the number allows,
+/// so a functor that is known to need fewer gives a higher kBlocksPerSm.
 template <class Functor>
 inline constexpr int kBlocksPerSm = 2;
 template <class Functor>
@@ -211,7 +215,7 @@ __global__ void __launch_bounds__(kChunkThreads, gpu::blocks_per_sm(kBlocksPerSm
   }
 }
 
-/// A block for each tensor.
+/// Each block combines the partial sums of one tensor.
 template <class Functor, class Records>
 __global__ void __launch_bounds__(kChunkThreads)
     combine_partials_kernel(const __grid_constant__ Records table,
@@ -233,7 +237,8 @@ struct CounterTable {
   float* counters[kCapacity];
 };
 
-/// Its own launch, since the blocks that read a counter cannot wait for one that writes it.
+/// The counters advance in a launch of their own, since the blocks that read a counter cannot wait
+/// for another block to write it.
 template <class Counters, class Gate>
 __global__ void __launch_bounds__(gpu::kWarpSize, 1)
     advance_steps_kernel(const __grid_constant__ Counters table, Gate gate) {
@@ -304,7 +309,7 @@ struct GpuRunner {
     }
   }
 
-  /// Returns the entries that did not fit.
+  /// Fills one table and calls `function` on it. Returns the entries that did not fit.
   template <class Records, class Extra, class Function>
   static Batch send(const Extra& extra, Batch batch, int chunk_elements, const Function& function) {
     Records table;

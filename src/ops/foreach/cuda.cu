@@ -3,7 +3,7 @@
 namespace rabbet::detail::gpu {
 namespace {
 
-/// One block.
+/// Turns the tensors' sums into norms. It runs as a single block.
 template <class Order>
 __global__ void __launch_bounds__(kChunkThreads) finish_norms_kernel(NormProblem problem) {
   double total = Order::identity();

@@ -33,21 +33,21 @@ struct ListProblem {
   int64_t numbers_stride = 0;
   Complex<double> factor = {1, 0};
   Strided device_scalar = {};
-  double low = 0;
-  double high = 0;  ///< Also the largest norm, for kClip.
+  double low = 0;   ///< The lower bound, for kClamp.
+  double high = 0;  ///< The upper bound for kClamp, and max_norm for kClip.
 };
 
 enum class NormOrder : uint8_t { kOne, kTwo, kInfinity };
 
 struct NormProblem {
   NormOrder order;
-  double* partials;
-  double* sums;  ///< For each tensor: the norm, or for kTwo its square.
+  double* partials;  ///< One for each chunk.
+  double* sums;      ///< For each tensor: the norm, or for kTwo its square.
   int64_t count;
   void* out;
   DType out_dtype;
-  bool total;
-  Strided divisor = {};
+  bool total;            ///< `out` is one norm of all the tensors, and not one for each.
+  Strided divisor = {};  ///< Divides each norm, unless its data is null.
 };
 
 RABBET_DECLARE_KERNELS(void update_lists(const ListProblem& problem, const TypedBatch& batch,

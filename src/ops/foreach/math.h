@@ -27,7 +27,7 @@ struct ProblemScalars {
 
   [[nodiscard]] C record(int64_t tensor) const {
     const Complex<double> number = problem.numbers[tensor * problem.numbers_stride];
-    // As complex numbers, infinity times 1 would have a NaN part.
+    // A real factor scales each part alone: a complex product of infinity and 1 has a NaN part.
     const Complex<double> factor = problem.factor;
     return as_compute<C>(factor.im == 0
                              ? Complex<double>{factor.re * number.re, factor.re * number.im}
@@ -73,7 +73,7 @@ struct Copy {
   }
 };
 
-/// The engine hands a written list's functor zeros.
+/// There is nothing to do, since the values of a list that is only written start as zeros.
 struct Zero {
   template <class Bits>
   RABBET_HOST_DEVICE void operator()(Bits& /*x*/) const {}
@@ -169,7 +169,7 @@ void update_typed(const ListProblem& problem, const TypedBatch& batch, void* str
   with_scalar.template operator()<ListOp::kMulScalar>();
   with_scalar.template operator()<ListOp::kAdd, Read<T>>();
   with_scalar.template operator()<ListOp::kMul, Read<T>>();
-  // Complex tensors reach the others as pairs of reals, or not at all.
+  // The remaining operators get a complex tensor as pairs of reals, or have refused it.
   if constexpr (!kIsComplex<C>) {
     with_scalar.template operator()<ListOp::kDivScalar>();
     with_scalar.template operator()<ListOp::kDiv, Read<T>>();

@@ -13,7 +13,7 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr Complex<double> kOne = {1, 0};
 constexpr Complex<double> kNan = {std::numeric_limits<double>::quiet_NaN(), 0};
 
-/// Tensor i's number is numbers[i * stride].
+/// Throws if a real tensor is given a complex number. Tensor i's is numbers[i * stride].
 void check_real(const ListPlan& plan, const char* name, const Number* numbers, int64_t stride) {
   if (stride == 0 && numbers->imag() == 0) return;
   for (const ListPlan::Part& part : plan.parts()) {

@@ -14,15 +14,16 @@ using foreach::Number;
 
 inline constexpr DTypeSet kAnyFloats = kFloats | kComplexes;
 
+/// Describes one in-place operator, for both the public function and the binding.
 struct ListOperator {
   const char* name;
   ListOp op;
   DTypeSet dtypes;
-  const char* numbers = nullptr;  ///< The names of its arguments.
-  const char* partners[2] = {};
-  double alpha_sign = 0;  ///< 0 where alpha is ignored.
+  const char* numbers = nullptr;  ///< The name of its argument that takes numbers.
+  const char* partners[2] = {};   ///< The names of its further lists.
+  double alpha_sign = 0;          ///< 1 for add_, -1 for sub_, and 0 where alpha is ignored.
 
-  /// For `count` rows: the tensors, then their partners.
+  /// An empty plan for `count` rows, each of which is a tensor and then its partners.
   [[nodiscard]] ListPlan plan(size_t count) const;
 };
 
@@ -63,7 +64,7 @@ struct Operands {
   std::variant<Number, std::span<const Number>, TensorView> numbers = Number(1);
   Number alpha = 1;
   std::optional<double> min = {};
-  std::optional<double> max = {};  ///< Also the largest norm, for kClip.
+  std::optional<double> max = {};  ///< The upper bound for kClamp, and max_norm for kClip.
 };
 
 /// Checks the operands against a filled plan. The result points into `operands`.
@@ -72,10 +73,10 @@ ListProblem prepare_update(const ListOperator& op, const Operands& operands, Lis
 /// Updates the tensors that are on ctx.device.
 void run_update(const ListProblem& problem, const ListPlan& plan, const Context& ctx);
 
-/// For the one list of a norm, whose rows are to be numbered from 0.
+/// An empty plan for a norm's one list. Its rows must be numbered from 0, without gaps.
 ListPlan norm_plan(const char* op, const char* name, size_t count);
 
-/// float64 if a tensor is, otherwise float32.
+/// The dtype of the norms: float64 if any tensor is float64 or complex128, otherwise float32.
 DType norm_dtype(const ListPlan& plan);
 
 struct PlannedNorm {
