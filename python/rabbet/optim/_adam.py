@@ -1,7 +1,10 @@
 """Adam and AdamW. Their arithmetic is in src/ops/optim/adam.h."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
 
 from rabbet.optim._base import Group, Number, Optimizer, Precision, State
 
@@ -68,6 +71,16 @@ class Adam(Optimizer):
             self._check_number("betas", beta, signed=True)
             if not 0 <= beta < 1:
                 raise ValueError(expected)
+
+    def _pitfalls(self, params: list[Tensor]) -> Iterator[str]:
+        yield from super()._pitfalls(params)
+        trained = (param for param in params if param.requires_grad or param.grad is not None)
+        if self.precision != "master" and any(param.dtype == torch.float16 for param in trained):
+            yield (
+                f'with precision="{self.precision}", a float16 parameter has a float16 exp_avg_sq. '
+                "That rounds to 0 for gradients below about 0.005, and a step can then be "
+                'thousands of times too long. Pass precision="master".'
+            )
 
     def _lacks(self, own: State) -> list[str]:
         needed = ("step", *self._MOMENTS[:2])

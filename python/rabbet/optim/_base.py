@@ -6,6 +6,8 @@ A subclass names its rule in C++, and adds its arguments and their checks.
 import contextlib
 import dataclasses
 import numbers
+import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -15,6 +17,8 @@ from torch import Tensor
 
 from rabbet import _C, foreach
 from rabbet._core import arrays as _arrays
+from rabbet.optim import _averages, _options, _wrappers
+from rabbet.optim._wrappers import Shared, local
 
 if TYPE_CHECKING:
     from rabbet.foreach._shards import Shards
@@ -41,14 +45,6 @@ def _hide_state(_optimizer: object, state_dict: dict[str, Any]) -> dict[str, Any
     return state_dict | {"state": state}
 
 
-def _local(tensor: Tensor) -> Tensor:
-    if not _arrays.is_dtensor(tensor):
-        return tensor
-    from rabbet.foreach import _shards
-
-    return _shards.local(tensor)
-
-
 def _copy_like(param: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
     """A copy of `values` with the parameter's device, layout and placement."""
     if _arrays.is_dtensor(param) or _arrays.is_dtensor(values):
@@ -56,8 +52,12 @@ def _copy_like(param: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
 
         values = _shards.placed_like(values, param)
     copy = torch.empty_like(param, dtype=dtype)
-    _local(copy).copy_(_local(values))
+    local(copy).copy_(local(values))
     return copy
+
+
+def _params_of(groups: list[Group]) -> list[Tensor]:
+    return [param for group in groups for param in group["params"]]
 
 
 def _total_norm(tensors: list[Tensor], groups: list[Group]) -> Tensor:
@@ -65,8 +65,13 @@ def _total_norm(tensors: list[Tensor], groups: list[Group]) -> Tensor:
     if tensors:
         total: Tensor = foreach.total_norm(tensors)
         return total
-    devices = (param.device for group in groups for param in group["params"])
+    devices = (param.device for param in _params_of(groups))
     return torch.zeros((), dtype=torch.float32, device=next(devices, "cpu"))
+
+
+def _norms(emas: dict[Tensor, Tensor]) -> Tensor:
+    norms: Tensor = foreach.norm([local(ema) for ema in emas.values()])
+    return norms
 
 
 def new_counter(value: float, param: Tensor) -> Tensor:
@@ -88,14 +93,23 @@ class Optimizer(torch.optim.Optimizer):
     # GradScaler then leaves unscaling and skipping to step().
     _step_supports_amp_scaling = True
 
-    # A pickle may lack any of these.
-    max_grad_norm: float | None = None
-    ema_decay: float | None = None
-    precision: Precision = "native"
-    seed: int = 0
-    grad_norm: Tensor | None = None
+    max_grad_norm = Shared[float | None](None)
+    ema_decay = Shared[float | None](None)
+    precision = Shared[Precision]("native")
+    seed = Shared(0)
+    grad_norm = Shared[Tensor | None](None)
     """With `max_grad_norm`: the last step's norm, after unscaling and before clipping."""
-    _holds_ema_weights = False
+    grad_scale = Shared[Tensor | None]()
+    """Set by GradScaler for the length of a step, as is `found_inf`."""
+    found_inf = Shared[Tensor | None]()
+    _holds_ema_weights = Shared(False)
+
+    _zero: Callable[[], Any] | None = None
+    """A weak reference to the ZeroRedundancyOptimizer of which this is one rank's part."""
+    _reviewed_for: tuple[object, ...] = ()
+    """The settings with which `_pitfalls` was last asked."""
+    _untrained_ema_norms: Tensor | None = None
+    """The averages' norms, if the only step so far had an lr of 0."""
 
     def __init__(
         self,
@@ -123,7 +137,9 @@ class Optimizer(torch.optim.Optimizer):
         self.precision, self.seed = precision, int(seed)
         defaults = options | {k: v for k, v in self._OPTIONAL.items() if k not in options}
         self._check_group(defaults)
-        super().__init__(params, defaults)
+        super().__init__(params, _options.plain_group(defaults, defaults))
+        if (zero := _wrappers.enclosing_zero()) is not None:
+            self._zero = weakref.ref(zero)
 
     def _check_number(self, name: str, value: Any, *, signed: bool = False) -> None:
         if isinstance(value, Tensor):
@@ -153,6 +169,7 @@ class Optimizer(torch.optim.Optimizer):
                     )
             self._check_group(self.defaults | param_group)
         super().add_param_group(param_group)
+        self.param_groups[-1] |= _options.plain_group(self.param_groups[-1], self.defaults)
 
     def _dtype_of(self, name: str, param: Tensor) -> torch.dtype:
         wide = name == "ema" or self.precision == "master"
@@ -190,6 +207,14 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable
     def _update(self) -> None:
+        settings = len(self.param_groups), self.max_grad_norm is None, self.precision
+        if settings != self._reviewed_for:
+            for pitfall in self._pitfalls(_params_of(self.param_groups)):
+                # PyTorch wraps both this method and step().
+                warnings.warn(f"{self._OP}: {pitfall}", stacklevel=5)
+            self._reviewed_for = settings
+
+        is_first = not self.state
         earlier_states: list[tuple[Tensor, State | None]] = []
         try:
             with torch.set_grad_enabled(False):  # It takes half the time of no_grad().
@@ -202,6 +227,19 @@ class Optimizer(torch.optim.Optimizer):
                 else:
                     self.state[param] = earlier
             raise
+        self._untrained_ema_norms = None
+        started_averages = is_first and self.ema_decay is not None and bool(self.state)
+        if started_averages and not any(group["lr"] for group in self.param_groups):
+            self._untrained_ema_norms = _norms(self._emas())
+
+    def _pitfalls(self, params: list[Tensor]) -> Iterator[str]:
+        """Warnings of the ways in which stepping these parameters would go wrong unnoticed."""
+        if self.max_grad_norm is not None and _wrappers.sharded_by_fsdp1(params):
+            yield (
+                "FullyShardedDataParallel does not say which ranks share a parameter, so "
+                "max_grad_norm clips by the norm of this rank's shards alone, and steps are too "
+                "long. Leave it out and call the model's clip_grad_norm_(), or use fully_shard."
+            )
 
     def _run_step(self, earlier_states: list[tuple[Tensor, State | None]]) -> None:
         """C++ reads the parameters, and stops at each DTensor and each that lacks some state."""
@@ -217,7 +255,6 @@ class Optimizer(torch.optim.Optimizer):
             else:
                 step.add(param, param.grad, own, 0, 0)
 
-        # GradScaler sets these two for the length of a step.
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         norm = None if self.max_grad_norm is None else self._measure(step, shards, grad_scale)
         step.run(norm, grad_scale, found_inf)
@@ -243,7 +280,7 @@ class Optimizer(torch.optim.Optimizer):
         ]
         if not strays and all(own.get(key) is not None for key in needed):
             return own
-        if _C.is_capturing(_local(param)):
+        if _C.is_capturing(local(param)):
             raise RuntimeError(
                 f"{self._OP}: a parameter has no state yet, and each replay of this graph would "
                 "reset it; take one plain step before capturing."
@@ -263,45 +300,81 @@ class Optimizer(torch.optim.Optimizer):
 
     def _measure(self, step: Any, shards: "Shards | None", grad_scale: Tensor | None) -> Tensor:
         """The norm of all the gradients, across devices and ranks."""
+        if (zero := self._zero and self._zero()) is not None:
+            # This optimizer has only some of the parameters, but every rank has all the gradients.
+            grads = [param.grad for param in _params_of(zero.param_groups)]
+            return _total_norm([grad for grad in grads if grad is not None], zero.param_groups)
         norms: list[Tensor]
         norms, spreads = step.measure(grad_scale)
         if shards is not None:
             return shards.combine_norms(norms, spreads)
         return norms[0] if len(norms) == 1 else _total_norm(norms, self.param_groups)
 
+    def _emas(self) -> dict[Tensor, Tensor]:
+        return {param: own["ema"] for param, own in self.state.items() if "ema" in own}
+
     @contextlib.contextmanager
     def ema_weights(self) -> Iterator[None]:
         """Put the averages in the parameters, and on leaving put back what was there.
 
         This keeps a copy of the parameters meanwhile. One that has not been stepped stays as it is.
+        Under FSDP or ZeroRedundancyOptimizer, every rank must enter it.
         """
         if self.ema_decay is None:
             raise RuntimeError(
                 f"{self._OP}: ema_decay is None, so there are no averages; expected a number."
             )
-        emas = {param: own["ema"] for param, own in self.state.items() if "ema" in own}
-        params, was_inside = [_local(param) for param in emas], self._holds_ema_weights
-        with torch.no_grad():
-            before = [param.clone() for param in params]
-            foreach.copy_(params, [_local(ema) for ema in emas.values()])
-        self._holds_ema_weights = True
-        try:
-            yield
-        finally:
-            self._holds_ema_weights = was_inside
-            with torch.no_grad():
-                foreach.copy_(params, before)
+        was_inside = self._holds_ema_weights
+        with _averages.lent(self._OP, self._emas(), self._zero and self._zero()):
+            self._holds_ema_weights = True
+            try:
+                yield
+            finally:
+                self._holds_ema_weights = was_inside
+
+    def _warn_if_saved_with_averages(self) -> None:
+        if self._holds_ema_weights:
+            warnings.warn(
+                f"{self._OP}: the optimizer is saved inside ema_weights(), where the model holds "
+                "the averages. A run that resumes from a model saved here loses the trained "
+                "weights; save both outside ema_weights().",
+                stacklevel=3,
+            )
 
     def __getstate__(self) -> dict[str, Any]:
+        self._warn_if_saved_with_averages()
         return super().__getstate__() | {name: getattr(self, name) for name in _EXTRAS}
+
+    def state_dict(self) -> dict[str, Any]:
+        """As in torch, with options that `torch.load(weights_only=True)` accepts."""
+        self._warn_if_saved_with_averages()
+        with self.register_state_dict_post_hook(self._tidy_for_saving, prepend=True):
+            return super().state_dict()
+
+    def _tidy_for_saving(self, _optimizer: object, saved: dict[str, Any]) -> None:
+        """Edits a new state dict, before the user's own hooks see it."""
+        # A scheduler may have put NumPy's numbers into the groups since they were added.
+        groups = saved["param_groups"]
+        saved["param_groups"] = [_options.group_to_save(group, self.defaults) for group in groups]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As in torch, but the state is copied, and keeps the dtypes that `precision` gives it.
 
         A state dict that does not fit is a `ValueError`, and changes nothing.
         """
+        if "_shared" not in vars(self):
+            # This is Lightning's wrapper, and torch would load into it instead of the optimizer.
+            self.optimizer.load_state_dict(state_dict)  # type: ignore[attr-defined]
+            return
         with self.register_load_state_dict_pre_hook(_hide_state):
             super().load_state_dict(state_dict)
+        # torch.distributed.checkpoint makes the state by a step at lr 0, and loads into that. With
+        # allow_partial_load, averages that the checkpoint lacks would stay as the weights from
+        # before loading. Without them, they start from the loaded weights at the next step.
+        untrained, self._untrained_ema_norms = self._untrained_ema_norms, None
+        if untrained is not None and (emas := self._emas()) and _norms(emas).equal(untrained):
+            for param in emas:
+                del self.state[param]["ema"]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # load_state_dict ends here too. Whatever can fail comes before anything is replaced.
@@ -316,15 +389,18 @@ class Optimizer(torch.optim.Optimizer):
                 group.setdefault(name, value)
             self._check_group(group)
         fitted: defaultdict[Any, Any] = defaultdict(dict)
-        params = (param for group in state["param_groups"] for param in group["params"])
-        for index, param in enumerate(params):
+        for index, param in enumerate(_params_of(state["param_groups"])):
             if param in state["state"] and param not in fitted:
                 own = state["state"][param]
                 fitted[param] = (
                     self._fit(index, param, own.state) if isinstance(own, _Saved) else own
                 )
         fitted |= {key: own for key, own in state["state"].items() if key not in fitted}
-        super().__setstate__(state | {"state": fitted})
+        rest = {key: value for key, value in state.items() if key not in _EXTRAS}
+        super().__setstate__(rest | {"state": fitted})
+        # Only a pickle has these, and it may lack any of them.
+        for name in _EXTRAS:
+            setattr(self, name, state.get(name, getattr(self, name)))
 
     @torch.no_grad()
     def _fit(self, index: int, param: Tensor, saved: State) -> State:

@@ -81,14 +81,10 @@ class SGD(Optimizer):
             own["step"] = new_counter(started, param)
         super()._complete_state(param, own, keys)
 
-    def state_dict(self) -> dict[str, Any]:
-        """As in torch, where a momentum buffer that has seen no step does not exist."""
-
-        def drop_unstarted(_optimizer: object, saved: dict[str, Any]) -> None:
-            for index, own in saved["state"].items():
-                if isinstance(own, dict) and own.get("step") == 0:
-                    unstarted = ("step", "momentum_buffer")
-                    saved["state"][index] = {k: v for k, v in own.items() if k not in unstarted}
-
-        with self.register_state_dict_post_hook(drop_unstarted, prepend=True):
-            return super().state_dict()
+    def _tidy_for_saving(self, _optimizer: object, saved: dict[str, Any]) -> None:
+        super()._tidy_for_saving(_optimizer, saved)
+        # In torch, a momentum buffer that has seen no step does not exist.
+        for index, own in saved["state"].items():
+            if isinstance(own, dict) and own.get("step") == 0:
+                unstarted = ("step", "momentum_buffer")
+                saved["state"][index] = {k: v for k, v in own.items() if k not in unstarted}

@@ -1,5 +1,7 @@
 """Clipping, GradScaler, the EMA and the precisions."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -151,6 +153,21 @@ def test_ema_weights_are_lent_and_everything_comes_back(torch_device, precision)
     optimizer.step()
     with pytest.raises(RuntimeError, match="ema_decay is None"), AdamW(params).ema_weights():
         pass
+
+
+@every_optimizer
+@every_16_bit
+@pytest.mark.parametrize("precision", ["native", "master", "stochastic"])
+def test_adam_warns_once_of_float16_state(name, dtype, precision):
+    frozen = torch.ones(1, dtype=torch.float16)
+    optimizer = build(name, [ones("cpu", dtype), frozen], precision=precision)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        optimizer.step()
+        optimizer.step()
+    assert len(caught) == (name != "SGD" and dtype == torch.float16 and precision != "master")
+    for each in caught:
+        assert 'Pass precision="master"' in str(each.message)
+        assert each.filename == __file__
 
 
 @pytest.mark.parametrize(

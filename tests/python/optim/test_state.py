@@ -1,9 +1,12 @@
 """State dicts, copies and pickles."""
 
+import collections
 import copy
+import fractions
 import io
 import pickle
 
+import numpy as np
 import pytest
 import torch
 
@@ -18,7 +21,7 @@ every_precision = pytest.mark.parametrize("precision", ["native", "master", "sto
 def through_a_file(state_dict):
     file = io.BytesIO()
     torch.save(state_dict, file)
-    return torch.load(io.BytesIO(file.getvalue()), map_location="cpu")
+    return torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
 
 
 def clones(params):
@@ -58,6 +61,58 @@ def test_a_resumed_run_equals_the_unbroken_one(torch_device, name, precision, ho
     for optimizer in (original, resumed):
         train(optimizer, 3, first=3)
     assert_identical(snapshot(resumed), snapshot(original))
+
+
+class ConfigFloat(float):
+    """As ruamel.yaml and tomlkit give."""
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("AdamW", {"lr": np.float32(0.125), "betas": np.array([0.5, 0.75]), "amsgrad": np.True_}),
+        ("AdamW", {"lr": np.array(0.125), "betas": (np.float64(0.5), ConfigFloat(0.75))}),
+        ("Adam", {"lr": ConfigFloat(0.125), "betas": collections.UserList([0.5, 0.75])}),
+        ("SGD", {"lr": fractions.Fraction(1, 8), "momentum": np.float16(0.5)}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("in_group", [False, True])
+def test_options_of_other_types_load_with_weights_only(name, options, in_group):
+    kind, params = getattr(rabbet.optim, name), make_params("cpu")
+    extras = {"max_grad_norm": np.float32(2), "seed": np.int64(1), "precision": np.str_("master")}
+    given = ([{"params": params, **options}], {}) if in_group else (params, options)
+    original = kind(given[0], **given[1], **extras)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(original, lambda step: np.float64(0.5) ** step)
+    train(original, 1)
+    scheduler.step()
+    resumed = kind(clones(params), **extras)
+    resumed.load_state_dict(through_a_file(original.state_dict()))
+    assert resumed.param_groups[0]["lr"] == 0.0625
+    assert_identical(train(resumed, 2, first=1), train(original, 2, first=1))
+
+
+def test_a_scheduler_starts_from_a_plain_lr():
+    optimizer = AdamW(make_params("cpu"), lr=np.float64(0.5))
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10)
+    assert through_a_file(scheduler.state_dict())["base_lrs"] == [0.5]
+
+
+@pytest.mark.parametrize("save", [SGD.state_dict, pickle.dumps, copy.deepcopy])
+@pytest.mark.filterwarnings("error")
+def test_saving_inside_ema_weights_warns(save):
+    optimizer = SGD(make_params("cpu"), ema_decay=0.5)
+    train(optimizer, 1)
+    with optimizer.ema_weights(), pytest.warns(UserWarning, match="loses the trained weights"):
+        save(optimizer)
+    save(optimizer)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_has_extras_of_its_own(duplicate):
+    original = AdamW(make_params("cpu"), max_grad_norm=1)
+    duplicate(original).max_grad_norm = 2
+    assert original.max_grad_norm == 1
 
 
 def test_a_master_survives_a_save_after_every_step(torch_device):

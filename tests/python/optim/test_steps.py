@@ -1,6 +1,9 @@
 """The optimizers against torch's. Their extras and their state dicts have files of their own."""
 
+import contextlib
 import copy
+import pathlib
+import resource
 
 import pytest
 import torch
@@ -279,6 +282,59 @@ def test_a_bad_parameter_in_a_later_group_changes_nothing(spoil, error, message)
     with pytest.raises(error, match=message):
         optimizer.step()
     torch.testing.assert_close((good, optimizer.state[good]), before, rtol=0, atol=0)
+
+
+@contextlib.contextmanager
+def little_memory(device):
+    """Leaves this process 64 MiB beyond what it has."""
+    if device == "cuda":
+        torch.cuda.empty_cache()
+        allowed = torch.cuda.memory_reserved() + 2**26
+        torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        return
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    pages = int(pathlib.Path("/proc/self/statm").read_text().split()[0])
+    resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + 2**26, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("momentum", [0, 0.9], ids=["for-a-copy", "for-state"])
+def test_running_out_of_memory_in_a_later_group_changes_nothing(torch_device, momentum):
+    old, new = make_params(torch_device.device, shapes=[(2,), (2,)])
+    # The gradient is laid out unlike its parameter, so a step copies it. On the CPU, these 1 GiB
+    # are never touched.
+    large = torch.empty(2**28, device=torch_device.device)
+    groups = [{"params": [old, new]}, {"params": [large], "momentum": momentum}]
+    optimizer = SGD(groups, lr=1, momentum=0.9)
+    old.grad = torch.ones_like(old)
+    optimizer.step()
+    new.grad, large.grad = torch.ones_like(new), old.grad[:1].expand_as(large)
+    before = copy.deepcopy((old, new, optimizer.state[old]))
+    out_of_memory = pytest.raises((MemoryError, RuntimeError), match="allocate")
+    with out_of_memory, little_memory(torch_device.device):
+        optimizer.step()
+    assert_identical((old, new, optimizer.state[old]), before)
+    assert len(optimizer.state) == 1
+
+
+def test_counters_that_were_left_on_the_cpu_are_moved(gpu):
+    def run(moved):
+        optimizer = AdamW(make_params("cuda"), lr=0.1)
+        train(optimizer, 2)
+        for own in optimizer.state.values():
+            own |= {key: value.cpu() for key, value in own.items() if moved and value.ndim == 0}
+        train(optimizer, 2, first=2)
+        return snapshot(optimizer)
+
+    assert_identical(run(moved=True), run(moved=False))
 
 
 @every_optimizer

@@ -110,6 +110,32 @@ def check_a_checkpoint_from_a_world_of_another_size(world):
             assert_identical(snapshot(train(resumed, 2, first=2)), expected)
 
 
+def check_a_checkpoint_of_torchs_optimizer_resumes_with_the_extras(world):
+    def state_of(optimizer):
+        module = torch.nn.ParameterList(optim_runs.params_of(optimizer))
+        return module, get_optimizer_state_dict(module, optimizer)
+
+    def new_params():
+        return [torch.nn.Parameter(spread(torch.ones(7, 3), world.line, Shard(0)))]
+
+    folder = world.folder / f"torch-{world.size}"
+    original = train(torch.optim.AdamW(new_params(), lr=0.1), 2)
+    module, state = state_of(original)
+    dcp.save({"model": module.state_dict(), "state": state}, checkpoint_id=folder)
+
+    loaded = whole(optim_runs.params_of(original)[0]).clone()
+    (expected,) = snapshot(train(original, 1, first=2))
+
+    resumed = rabbet.optim.AdamW(new_params(), ema_decay=0.5)
+    module, state = state_of(resumed)
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    dcp.load({"model": module.state_dict(), "state": state}, checkpoint_id=folder, planner=planner)
+    set_optimizer_state_dict(module, resumed, state)
+    (actual,) = snapshot(train(resumed, 1, first=2))
+    torch.testing.assert_close(actual.pop("ema"), (loaded + expected["param"]) / 2)
+    torch.testing.assert_close(actual, expected, check_device=False)
+
+
 def check_state_dicts_cross_between_whole_and_sharded(world):
     expected = snapshot(train(make(world, *RUNS[1], sharded=False), 3))
     for from_shards in (True, False):

@@ -117,9 +117,10 @@ def check_fsdp2_evaluates_the_ema_weights(world):
     for model in (shard(Model(world.device), world.line), Model(world.device)):
         optimizer, _ = train(model, world.device, ema_decay=0.9)
         with torch.no_grad():
+            # Each of these forward passes leaves the root module gathered.
+            model(batch(9, world.device))
             with optimizer.ema_weights():
                 averaged = model(batch(9, world.device))
-                getattr(model, "reshard", lambda: None)()
             outputs.append((averaged, model(batch(9, world.device))))
     assert not torch.allclose(*outputs[0], atol=1e-3)
     torch.testing.assert_close(*outputs)
