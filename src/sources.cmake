@@ -4,4 +4,5 @@ rabbet_sources(
   CPU cpu/copy.cpp
   PORTABLE cuda/device.cu
   OVERLAPPING cuda/copy.cu
-  PYTHON python/arrays.cpp python/call.cpp python/module.cpp)
+  PYTHON python/arrays.cpp python/call.cpp python/dlpack.cpp python/module.cpp python/numpy.cpp
+    python/torch.cpp)

@@ -8,10 +8,10 @@ import zlib as _zlib
 
 import numpy as _np
 
+from rabbet import bits as _bits
 from rabbet._core import arrays as _arrays
 from rabbet._core.arrays import Array as _Array
 from rabbet._torch import hook as _torch_hook
-from rabbet.bits import _search
 
 _torch_hook.require_torch("rabbet.distributed")
 
@@ -102,7 +102,7 @@ def search(
         raise ValueError(f"{_OP}: rank {_dist.get_rank()} is not in group; expected a member.")
     compares = not (_torch.cuda.is_initialized() and _torch.cuda.is_current_stream_capturing())
     try:
-        found = _search.search(queries, codes, k, mask=mask)
+        found = _bits.search(queries, codes, k, mask=mask)
         distances, ids = (x if _arrays.is_tensor(x) else _from_dlpack(x) for x in found)
         carrier = _carrier(ids.device, group)
         count = len(_familiar(codes))

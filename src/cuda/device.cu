@@ -19,6 +19,11 @@ void order_streams(void* earlier, void* later) {
   check_cuda(status, "order two streams");
 }
 
+void call_when_reached(void* stream, void (*function)(void*), void* data) {
+  check_cuda(cudaLaunchHostFunc(static_cast<cudaStream_t>(stream), function, data),
+             "queue a callback");
+}
+
 // The guard saves the context and not the device index. A new thread has index 0 but no context:
 // driver calls would fail there, and setting index 0 again afterwards would create a context on a
 // GPU that the caller never used.

@@ -11,6 +11,10 @@ bool is_capturing(void* stream);
 /// Work queued on `later` from now on waits for what `earlier` has been given so far.
 void order_streams(void* earlier, void* later);
 
+/// Has a thread of CUDA's call `function(data)` once the work now queued on the stream has run. The
+/// function must make no CUDA call, and later work on the stream waits for it.
+void call_when_reached(void* stream, void (*function)(void*), void* data);
+
 /// Makes a GPU current for this thread until the end of the scope. Does nothing for the CPU.
 class DeviceGuard {
  public:

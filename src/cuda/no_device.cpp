@@ -16,6 +16,8 @@ bool is_capturing(void* /*stream*/) { return false; }
 
 void order_streams(void* /*earlier*/, void* /*later*/) {}
 
+void call_when_reached(void* /*stream*/, void (* /*function*/)(void*), void* /*data*/) {}
+
 DeviceGuard::DeviceGuard(Device /*device*/) {}
 DeviceGuard::~DeviceGuard() = default;
 

@@ -1,7 +1,5 @@
-// The caster from any framework's array to a TensorView, and the frameworks themselves.
-//
-// PyTorch tensors come as DLPack views and NumPy arrays through the buffer protocol, neither of
-// which runs Python code; every other producer comes through __dlpack__.
+// The caster from any framework's array to a TensorView. Each kind of array has a file of its own:
+// torch.h, numpy.h, and dlpack.h for CuPy and every other producer.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -9,16 +7,13 @@
 #include "core/check.h"
 #include "rabbet/tensor.h"
 
-namespace rabbet::detail {
-struct TensorRef;
-}
-
 namespace rabbet::python {
 
 namespace nb = nanobind;
 using detail::ArgName;
 
-enum class Framework : uint8_t { kNumPy, kTorch, kCuPy };
+/// kOutline is for a shape and a dtype that stand for an array: a call on those is only checked.
+enum class Framework : uint8_t { kNumPy, kTorch, kCuPy, kOutline };
 
 /// What is known of an array besides its view.
 struct Array {
@@ -28,45 +23,51 @@ struct Array {
   nb::object owner;
   /// `owner` is an array copied from the argument, which could not be described as it is.
   bool is_copy = false;
+  /// The array is on a GPU, and its allocator knows nothing of the stream that the call will use.
+  bool is_foreign = false;
 };
 
 bool is_array(nb::handle object);
-bool is_tensor(nb::handle object);
 
 /// Overwrites `view`. An array that rabbet made itself is `plain`, and is spared some checks.
 Array read_array(const char* op, ArgName name, nb::handle object, TensorView& view,
                  bool plain = false);
 
-/// The short way to read part of a long list. A plain PyTorch tensor that DLPack describes as it is
-/// gets a ref that lasts until it is changed. Anything else, and null, gets one with null data.
-void view_plain_tensors(std::span<PyObject* const> objects, detail::TensorRef* refs);
-
-/// A hint that the `.grad` of these objects is about to be read.
-void prefetch_grads(std::span<PyObject* const> objects);
-
-/// Calls a function of rabbet._frameworks.
-nb::object helper(const char* name);
-
 /// Makes the array that a dense `view` describes, and points the view at it.
 nb::object allocate(Framework framework, TensorView& view);
 void* current_stream(Framework framework, Device device);
 
-/// Whether something other than torch.compile has to see a call whose first array is this tensor.
-bool needs_dispatcher(nb::handle tensor, bool differentiable);
-
-bool torch_records_gradients();
-bool requires_grad(nb::handle tensor);
-void bump_versions(std::span<const nb::object> tensors);
-
-/// For tests of both ways to a tensor (see torch_calls.h). Returns whether the direct one is in
-/// use.
-bool use_torch_calls(bool wanted);
-
 /// The value of the DType that any spelling names, or -1.
 int dtype_code(nb::handle dtype);
 
-/// Called by rabbet._frameworks once it has loaded, and again when PyTorch has.
-void register_frameworks(nb::handle module);
-void register_torch(nb::handle torch, nb::handle cpu_empty, nb::handle cuda_empty);
+/// A function of rabbet._core.arrays.
+nb::object helper(const char* name);
+
+/// Called by rabbet._core.arrays once it has loaded.
+void register_arrays(nb::handle module);
+
+// What follows is for the files of the kinds of array.
+
+/// Reads a copy of an array that no view can describe, such as one in another byte order.
+void read_copy(const char* op, ArgName name, nb::handle object, TensorView& view, Array& array);
+
+[[noreturn]] void refuse_dtype(const char* op, ArgName name, nb::handle object);
+void check_axes(const char* op, ArgName name, int64_t ndim);
+nb::object as_tuple(const Dims& dims);
+
+/// A reference that is never released, since it must outlive every call and cannot be dropped after
+/// the interpreter has gone.
+inline nb::handle keep(nb::object object) { return object.release(); }
+
+inline bool is_true(nb::handle function, nb::handle argument) {
+  PyObject* result = PyObject_CallOneArg(function.ptr(), argument.ptr());
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result).ptr() == Py_True;
+}
+
+inline bool has_type(nb::handle object, nb::handle type) {
+  return type.is_valid() &&
+         PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
+}
 
 }  // namespace rabbet::python

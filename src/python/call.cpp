@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "cuda/device.h"
+#include "python/dlpack.h"
 
 namespace rabbet::python {
 namespace {
@@ -30,7 +31,7 @@ void Call::note(Framework framework, Device device) {
 
 void Call::note(const Array& array, Device device) {
   note(array.framework, device);
-  if (array.owner.is_valid()) held_.push_back(array.owner);
+  if (array.owner.is_valid()) (array.is_foreign ? foreign_ : held_).push_back(array.owner);
 }
 
 void Call::note_written(ArgName name, nb::handle tensor) {
@@ -152,6 +153,7 @@ std::variant<double, TensorView> Call::scalar(const char* name, nb::handle objec
     note(array, view.device);
     return view;
   }
+  if (array.framework == Framework::kOutline) return 1.0;
   alignas(double) char aligned[sizeof(double)];
   std::memcpy(aligned, view.data, size_of(view.dtype));
   return detail::load_float<double>(aligned, view.dtype, 0);
@@ -162,6 +164,7 @@ void Call::allocate_results() {
   if (out_ != nullptr && out_->dtype != wanted_out_dtype_) {
     throw TypeError(op_, "out has dtype ", out_->dtype, "; expected ", wanted_out_dtype_, ".");
   }
+  if (only_checks()) return;
   for (Result& result : std::span(results_, result_count_)) {
     if (result.slot == nullptr) continue;
     TensorView& slot = *result.slot;
@@ -177,6 +180,7 @@ void Call::allocate_results() {
 
 void Call::launch(Device device, size_t workspace_bytes,
                   detail::FunctionRef<void(const Context&)> body) {
+  if (only_checks()) return;
   const Framework framework =
       device.is_cuda() ? gpu_framework_.value_or(framework_) : Framework::kNumPy;
   Context ctx{.device = device, .workspace_bytes = workspace_bytes};
@@ -190,12 +194,15 @@ void Call::launch(Device device, size_t workspace_bytes,
   }
   if (device.is_cuda()) ctx.stream = current_stream(framework, device);
   const std::optional<void*> other = other_stream(framework, ctx);
-  const nb::gil_scoped_release unlocked;
-  if (!other) return body(ctx);
-  const detail::gpu::DeviceGuard guard(device);
-  detail::gpu::order_streams(*other, ctx.stream);
-  body(ctx);
-  detail::gpu::order_streams(ctx.stream, *other);
+  if (const nb::gil_scoped_release unlocked; other) {
+    const detail::gpu::DeviceGuard guard(device);
+    detail::gpu::order_streams(*other, ctx.stream);
+    body(ctx);
+    detail::gpu::order_streams(ctx.stream, *other);
+  } else {
+    body(ctx);
+  }
+  if (!foreign_.empty() && device.is_cuda()) hold_until_done(foreign_, ctx);
 }
 
 std::optional<void*> Call::other_stream(Framework framework, const Context& ctx) const {
@@ -214,7 +221,7 @@ std::optional<void*> Call::other_stream(Framework framework, const Context& ctx)
 nb::object Call::finish() {
   for (const WriteBack& entry : write_backs_) helper("write_back")(entry.argument, entry.copy);
   if (!written_tensors_.empty()) bump_versions(written_tensors_);
-  if (result_count_ == 0) return nb::none();
+  if (result_count_ == 0 || only_checks()) return nb::none();
   if (result_count_ == 1) return results_[0].array;
   auto arrays = nb::steal(PyTuple_New(result_count_));
   if (!arrays.is_valid()) throw nb::python_error();

@@ -1,7 +1,8 @@
 // One call from Python: its arguments, the results that it makes, and its launch.
 //
 // Results are only described at first, and allocated once the operator has accepted its arguments,
-// so a size past a limit is refused before any memory is asked for.
+// so a size past a limit is refused before any memory is asked for. A call on outlines, which stand
+// for tensors without memory, stops there and returns None.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -13,6 +14,7 @@
 #include <vector>
 
 #include "python/arrays.h"
+#include "python/torch.h"
 #include "rabbet/detail/parallel.h"
 
 namespace rabbet::python {
@@ -50,6 +52,9 @@ class Call {
   void result(TensorView& slot, const Dims& shape, DType dtype);
   /// As result(), unless the caller passed `out`.
   void result(TensorView& slot, const Dims& shape, DType dtype, nb::handle out);
+
+  /// Puts None in the next place of the results.
+  void no_result() { results_[result_count_++] = {nullptr, nb::none()}; }
 
   [[nodiscard]] int64_t integer(ArgName name, nb::handle object) const;
   [[nodiscard]] double real(ArgName name, nb::handle object) const;
@@ -93,7 +98,7 @@ class Call {
 
  private:
   struct Result {
-    TensorView* slot;  ///< Null for the caller's own array.
+    TensorView* slot;  ///< Null when there is nothing to allocate.
     nb::object array;
   };
   struct WriteBack {
@@ -104,6 +109,7 @@ class Call {
 
   void note(Framework framework, Device device);
   void note(const Array& array, Device device);
+  [[nodiscard]] bool only_checks() const { return framework_ == Framework::kOutline; }
   void allocate_results();
   /// With arrays of both PyTorch and CuPy, the current stream of the one that does not run the
   /// call. Its arrays are written and freed in that stream's order.
@@ -121,6 +127,7 @@ class Call {
   const TensorView* out_ = nullptr;
   DType wanted_out_dtype_ = DType::kFloat32;
   std::vector<nb::object> held_;
+  std::vector<nb::object> foreign_;  ///< Held for longer still: until the stream has passed them.
   std::vector<WriteBack> write_backs_;
   std::vector<nb::object> written_tensors_;
   bool records_gradients_ = false;

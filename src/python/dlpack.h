@@ -1,7 +1,13 @@
-// The parts of the DLPack 1.x binary interface that a consumer reads.
+// Arrays that come through __dlpack__, such as CuPy's and JAX's, and the parts of the DLPack 1.x
+// binary interface that a consumer reads.
 #pragma once
 
+#include <bit>
 #include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "python/arrays.h"
 
 namespace rabbet::python::dlpack {
 
@@ -61,4 +67,40 @@ struct ExchangeApi {
   int (*current_stream)(int32_t device_type, int32_t device_id, void** out);
 };
 
+[[gnu::always_inline]] inline std::optional<DType> dtype_from(Kind kind, int64_t bits) {
+  const auto nth = [&](DType first, int64_t least_bits, int64_t most_bits) -> std::optional<DType> {
+    if (bits < least_bits || bits > most_bits || (bits & (bits - 1)) != 0) return {};
+    return static_cast<DType>(static_cast<int>(first) + std::countr_zero<uint64_t>(bits) -
+                              std::countr_zero<uint64_t>(least_bits));
+  };
+  switch (kind) {
+    case Kind::kFloat8E4M3FN: return nth(DType::kFloat8E4M3FN, 8, 8);
+    case Kind::kBool: return nth(DType::kBool, 8, 8);
+    case Kind::kInt: return nth(DType::kInt8, 8, 64);
+    case Kind::kUInt: return nth(DType::kUInt8, 8, 64);
+    case Kind::kFloat: return bits == 16 ? DType::kFloat16 : nth(DType::kFloat32, 32, 64);
+    case Kind::kBFloat: return nth(DType::kBFloat16, 16, 16);
+    case Kind::kComplex: return nth(DType::kComplex64, 64, 128);
+  }
+  return {};
+}
+
+void fill_view(const char* op, ArgName name, nb::handle object, const Tensor& tensor,
+               TensorView& view);
+
 }  // namespace rabbet::python::dlpack
+
+namespace rabbet::python {
+
+void read_producer(const char* op, ArgName name, nb::handle object, TensorView& view, Array& array);
+
+/// Keeps these objects alive until the work that is now queued on the stream has run.
+void hold_until_done(const std::vector<nb::object>& objects, const Context& ctx);
+
+/// On a GPU, every producer but PyTorch gets its results and its stream from CuPy.
+nb::object allocate_cupy(TensorView& view);
+void* cupy_stream(Device device);
+
+void register_producers();
+
+}  // namespace rabbet::python

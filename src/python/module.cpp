@@ -53,23 +53,61 @@ nb::object choose_threads(Any n) {
   return nb::none();
 }
 
-/// Whether work on this array would go into a CUDA graph.
-bool is_capturing(Any object) {
-  TensorView view;
-  const Array array = read_array("rabbet", "the array", object, view, true);
-  const Device device = view.device;
-  if (!device.is_cuda()) return false;
-  void* stream = current_stream(array.framework, device);
-  if (stream == nullptr) return false;  // The default stream cannot be captured.
-  const detail::gpu::DeviceGuard guard(device);
-  return detail::gpu::is_capturing(stream);
+/// The handle of the stream that work on this array would go to, or 0 off the GPU. It is None when
+/// the work would be recorded instead, in a CUDA graph or by one of PyTorch's tracers.
+nb::object stream_of(Any object) {
+  Framework framework = Framework::kTorch;
+  Device device;
+  if (!is_tensor(object)) {
+    TensorView view;
+    framework = read_array("rabbet", "the array", object, view).framework;
+    device = view.device;
+  } else if (const auto found = device_of_tensor(object)) {
+    device = *found;
+  } else {
+    return nb::none();
+  }
+  void* stream = device.is_cuda() ? current_stream(framework, device) : nullptr;
+  // The default stream cannot be captured.
+  if (stream != nullptr) {
+    const detail::gpu::DeviceGuard guard(device);
+    if (detail::gpu::is_capturing(stream)) return nb::none();
+  }
+  return nb::int_(reinterpret_cast<uintptr_t>(stream));
 }
+
+nb::object shape_of(Any object) {
+  return as_tuple(Call("rabbet").input("the array", object).shape);
+}
+
+bool is_capturing(Any object) { return stream_of(object).is_none(); }
 
 void force_tiles(const std::optional<std::tuple<int, int, int, int, int, int>>& given) {
   if (!given) return detail::force_hopper_tiles(nullptr);
   const auto [warpgroups, columns, down, across, budget, splits] = *given;
   const detail::HopperTiles tiles{warpgroups, columns, down, across, budget, splits};
   detail::force_hopper_tiles(&tiles);
+}
+
+/// Every call asks this first, so it is a plain C function, without nanobind's dispatch.
+void bind_torch_needs(nb::module_& module) {
+  constexpr auto kCall = +[](PyObject*, PyObject* const* arguments, Py_ssize_t count) -> PyObject* {
+    try {
+      return PyLong_FromLong(torch_needs(std::span(arguments, count)));
+    } catch (nb::python_error& error) {
+      error.restore();
+      return nullptr;
+    }
+  };
+  // Python's own way to store a function of another signature than PyCFunction's.
+  static PyMethodDef method{"torch_needs",
+                            reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(kCall)),
+                            METH_FASTCALL, nullptr};
+  module.attr("torch_needs") = nb::steal(PyCFunction_New(&method, nullptr));
+  module.attr("NEEDS_DISPATCHER") = kNeedsDispatcher;
+  module.attr("NEEDS_GRADIENT") = kNeedsGradient;
+  module.attr("NEEDS_TANGENTS") = kNeedsTangents;
+  module.attr("NEEDS_TRANSFORM") = kNeedsTransform;
 }
 
 void bind_runtime(nb::module_& module) {
@@ -91,10 +129,12 @@ void bind_runtime(nb::module_& module) {
   module.def("cuda_built", cuda_built);
   module.def("devices", describe_devices);
   define(module, "set_num_threads", choose_threads);
-  module.def("register_frameworks", register_frameworks);
+  module.def("register_arrays", register_arrays);
   module.def("register_torch", register_torch);
-  module.def("use_torch_calls", use_torch_calls);
-  module.def("needs_dispatcher", needs_dispatcher);
+  module.def("use_torch_internals", use_torch_internals);
+  bind_torch_needs(module);
+  module.def("shape_of", shape_of);
+  module.def("stream_of", stream_of);
   module.def("is_capturing", is_capturing);
   module.def("limit_paths", detail::limit_paths);
   module.def("force_hopper_tiles", force_tiles, nb::arg().none());

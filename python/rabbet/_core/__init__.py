@@ -1,1 +1,1 @@
-"""What every family is built on: kinds of array, and the run-time settings."""
+"""What every family is built on: declaring an operator, kinds of array, and run-time settings."""

@@ -1,5 +1,7 @@
 """What each array framework does its own way. The C++ caster calls back into this module."""
 
+import contextlib
+import dataclasses
 import functools
 import re
 import sys
@@ -8,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from rabbet import _C
+from rabbet._core import torch_link
 
 Array: TypeAlias = Any
 """A NumPy array, a PyTorch tensor, a CuPy array or any other DLPack producer."""
@@ -23,9 +26,22 @@ _TORCH_ONLY = ("bfloat16", "float8_e4m3fn")
 _NUMPY_DTYPES = [None if name in _TORCH_ONLY else np.dtype(name) for name in _C.DTYPE_NAMES]
 
 
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    """Stands for a tensor without memory. C++ checks a call on outlines, and does not run it."""
+
+    shape: tuple[int, ...]
+    dtype: DTypeLike
+
+
 def is_tensor(array: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(array, torch.Tensor)
+
+
+def is_cupy(array: object) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(array, cupy.ndarray)
 
 
 def is_numpy_scalar(value: object) -> bool:
@@ -71,8 +87,50 @@ def cupy_stream(gpu: int) -> int:
     return int(_cupy().cuda.get_current_stream(gpu).ptr)
 
 
-def export_dlpack(array: Array) -> object:
+def shape_of(array: Array) -> tuple[int, ...]:
+    """Also for a producer that has nothing but `__dlpack__`."""
+    return tuple(array.shape) if is_tensor(array) else _C.shape_of(array)
+
+
+def stream_of(array: Array) -> int | None:
+    """The handle of the stream that work on this array would go to, or 0 off the GPU.
+
+    It is None when the work would be recorded instead, and so may run again on any stream.
+    """
+    if torch_link.is_compiling() and is_tensor(array):
+        return None if array.is_cuda else 0
+    return _C.stream_of(array)
+
+
+def wait_for_stream(array: Array) -> None:
+    """Wait for the current stream of the array's GPU, if it is on one."""
+    if is_cupy(array):
+        _cupy().cuda.get_current_stream(array.device.id).synchronize()
+    elif is_tensor(array) and array.is_cuda:
+        sys.modules["torch"].cuda.current_stream(array.device).synchronize()
+
+
+def wait_for_device(array: Array) -> None:
+    """The same for every stream."""
+    if is_cupy(array):
+        array.device.synchronize()
+    elif is_tensor(array) and array.is_cuda:
+        sys.modules["torch"].cuda.synchronize(array.device)
+
+
+def refuse_if_traced(op: str, name: str, value: object) -> None:
+    jax = sys.modules.get("jax")
+    if jax is not None and isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{op}: {name} is traced by JAX, as under jax.jit, jax.grad or jax.vmap, and traced "
+            "arrays are not supported; expected one with memory. Call rabbet outside the "
+            "transformation, or through jax.pure_callback."
+        )
+
+
+def export_dlpack(op: str, name: str, array: Array) -> object:
     """A capsule whose data is ready for work on the stream that the operator will use."""
+    refuse_if_traced(op, name, array)
     kind, index = array.__dlpack_device__()
     stream = (cupy_stream(index) or _LEGACY_DEFAULT_STREAM) if kind in _DLPACK_GPUS else None
     try:
@@ -80,11 +138,6 @@ def export_dlpack(array: Array) -> object:
     except TypeError:
         # The protocol's way to reach a producer that predates max_version.
         return array.__dlpack__(stream=stream)
-
-
-def holds_data(tensor: Array) -> bool:
-    """False for a subclass that stands for a tensor, such as a FakeTensor or a DTensor."""
-    return type(tensor).__torch_dispatch__ is sys.modules["torch"].Tensor.__torch_dispatch__
 
 
 def dtensor_type() -> Any:
@@ -97,14 +150,10 @@ def is_dtensor(array: object) -> bool:
     return kind is not None and isinstance(array, kind)
 
 
-def describe_tensor(tensor: Array) -> str:
-    return f"a tensor of layout {tensor.layout} and dtype {tensor.dtype} on {tensor.device}"
-
-
 def describable_copy(array: Array) -> Array:
-    """The same values without lazy negation or conjugation, foreign byte order or odd strides."""
+    """The same values in memory of their own, with nothing lazy and in the native byte order."""
     if is_tensor(array):
-        return array.detach().resolve_conj().resolve_neg()
+        return array.detach().clone()
     return np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
 
 
@@ -155,12 +204,30 @@ def move_to(op: str, array: Array, device: Any) -> Array:
         return _cupy().asarray(array)
 
 
-def leading_rows(array: Array, length: int, *, copy: bool) -> Array:
+def copy(array: Array) -> Array:
+    """One of rabbet's results again, on its device."""
+    if is_cupy(array):
+        # CuPy would put the copy on the current GPU.
+        with array.device:
+            return array.copy()
+    return array.clone() if is_tensor(array) else array.copy()
+
+
+def padded(array: Array, length: int) -> Array:
+    """A copy of a vector, with zeros after it up to this length."""
+    if is_tensor(array):
+        return sys.modules["torch"].nn.functional.pad(array, (0, length - len(array)))
+    with array.device if is_cupy(array) else contextlib.nullcontext():
+        return np.pad(array, (0, length - len(array)))
+
+
+def leading_rows(array: Array, length: int, *, copied: bool) -> Array:
     """array[:length], which keeps its place in the autograd graph even under no_grad."""
-    if not is_tensor(array):
-        return array[:length].copy() if copy else array[:length]
-    with sys.modules["torch"].inference_mode(array.is_inference()):
-        return array[:length].clone() if copy else array[:length]
+    recording = (
+        sys.modules["torch"].inference_mode(array.is_inference()) if is_tensor(array) else None
+    )
+    with recording or contextlib.nullcontext():
+        return copy(array[:length]) if copied else array[:length]
 
 
-_C.register_frameworks(sys.modules[__name__])
+_C.register_arrays(sys.modules[__name__])

@@ -1,47 +1,60 @@
-"""Connects rabbet to PyTorch once both are imported, in either order, without importing it.
+"""Connects rabbet to PyTorch once both are imported, in either order, without importing it."""
 
-An operator reads the three names below from here at each call.
-"""
-
+import contextlib
 import importlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
+from rabbet._core.warn import warn
+
 _OLDEST_TORCH = "2.10"
 
-operators: Any = None
-"""rabbet._torch_ops, once PyTorch is there."""
-
-needs_dispatcher: Callable[..., bool] = lambda _first, _differentiable=False: False  # noqa: E731
-"""Whether a call whose first array is this one must go through torch.ops."""
-
-needs_gradient: Callable[..., bool] = lambda *_arrays: False  # noqa: E731
-"""Whether autograd is recording, and one of these arrays is a tensor that requires grad."""
+_is_connected = False
+_failure: Exception | None = None
 
 
 def _connect() -> None:
-    global operators, needs_dispatcher, needs_gradient
-    # An older PyTorch must still import; its tensors then count as plain DLPack producers.
-    if operators is None and sys.modules["torch"].__version__ >= _OLDEST_TORCH:
-        operators = importlib.import_module("rabbet._torch_ops")
-        needs_dispatcher = operators.needs_dispatcher
-        needs_gradient = operators.needs_gradient
+    """This runs inside another package's import, which must succeed whatever PyTorch this is.
+
+    While rabbet is not connected, tensors count as plain DLPack producers.
+    """
+    global _is_connected, _failure
+    version = sys.modules["torch"].__version__
+    if _is_connected or _failure or version < _OLDEST_TORCH:
+        return
+    try:
+        importlib.import_module("rabbet._torch.connection").connect()
+        _is_connected = True
+    except Exception as error:
+        _failure = error
+        # Under `-W error` the warning would itself end the import.
+        with contextlib.suppress(RuntimeWarning):
+            warn(
+                f"rabbet cannot work with PyTorch {version} ({error!r}). Its functions return "
+                "NumPy or CuPy arrays for tensors, and its modules and optimizers cannot be "
+                "imported; upgrade rabbet, or use an earlier PyTorch.",
+                RuntimeWarning,
+            )
 
 
 def require_torch(user: str) -> None:
     """Import PyTorch, or raise an ImportError that says who needs it."""
+    if _is_connected:
+        return
     needs = f"{user} needs PyTorch {_OLDEST_TORCH} or later"
     try:
         import torch
     except ImportError as error:
         raise ImportError(f"{needs}: pip install torch") from error
     _connect()
-    if operators is None:
+    if _failure:
+        raise ImportError(f"{user} cannot work with PyTorch {torch.__version__}.") from _failure
+    if not _is_connected:
         raise ImportError(f"{needs}, but {torch.__version__} is installed.")
 
 

@@ -1,12 +1,23 @@
-"""Exact Hamming search and rescoring. The public names are in rabbet.bits."""
+"""Exact search by Hamming distance, and rescoring."""
+
+from __future__ import annotations
 
 from rabbet import _C
-from rabbet._core.arrays import Array
-from rabbet._torch import hook as _torch
+from rabbet._core.declaration import operator
+from rabbet._core.parameters import Array, Size
+from rabbet._core.results import with_last
+
+__all__ = ["rescore", "search"]
 
 
+@operator(
+    {
+        "distances": lambda call: with_last(call.queries, call.k, "int32"),
+        "ids": lambda call: with_last(call.queries, call.k, "int64"),
+    }
+)
 def search(
-    queries: Array, codes: Array, k: int, *, mask: Array | None = None
+    queries: Array, codes: Array, k: Size, *, mask: Array | None = None
 ) -> tuple[Array, Array]:
     """The `k` rows of `codes` nearest to each query, by Hamming distance.
 
@@ -23,14 +34,16 @@ def search(
         Distances, int32 [Q, k], and ids, int64 [Q, k]; both are [k] for one query. Places that no
         row can fill have distance 2^31 - 1 and id -1.
     """
-    if _torch.needs_dispatcher(queries):
-        distances, ids = _torch.operators.ops.search(queries, codes, k, mask)
-    else:
-        distances, ids = _C.search(queries, codes, k, mask)
-    return distances, ids
+    return _C.search(queries, codes, k, mask)
 
 
-def rescore(queries: Array, vectors: Array, ids: Array, k: int) -> tuple[Array, Array]:
+@operator(
+    {
+        "scores": lambda call: with_last(call.queries, call.k, "float32"),
+        "ids": lambda call: with_last(call.queries, call.k, "int64"),
+    }
+)
+def rescore(queries: Array, vectors: Array, ids: Array, k: Size) -> tuple[Array, Array]:
     """The `k` candidates whose vectors have the largest float32 dot product with each query.
 
     Best first, ties to the smaller id, NaN last. The scores carry no gradient.
@@ -45,8 +58,4 @@ def rescore(queries: Array, vectors: Array, ids: Array, k: int) -> tuple[Array, 
         Scores, float32 [Q, k], and ids, int64 [Q, k]; both are [k] for one query. Spare places come
         last, with score -inf and id -1.
     """
-    if _torch.needs_dispatcher(queries):
-        scores, ranked = _torch.operators.ops.rescore(queries, vectors, ids, k)
-    else:
-        scores, ranked = _C.rescore(queries, vectors, ids, k)
-    return scores, ranked
+    return _C.rescore(queries, vectors, ids, k)

@@ -1,41 +1,34 @@
-"""Norms and clipping over a list that may span devices; C++ takes one device at a time."""
+"""The norms of a list of arrays."""
 
-from collections.abc import Sequence
+from __future__ import annotations
 
-from rabbet import _C
-from rabbet._core import arrays as _arrays
-from rabbet._core.arrays import Array
+from typing import Any
 
+from rabbet._core.declaration import operator
+from rabbet._core.parameters import Array, Arrays
+from rabbet._core.results import Result
+from rabbet.foreach import _devices
 
-def _indices_by_device(tensors: Sequence[Array]) -> list[list[int]]:
-    groups: dict[tuple[int, int], list[int]] = {}
-    for index, tensor in enumerate(tensors):
-        groups.setdefault(tuple(tensor.__dlpack_device__()), []).append(index)
-    return list(groups.values())
+__all__ = ["norm", "total_norm"]
 
 
-def norm(tensors: Sequence[Array], ord: float, *, total: bool) -> Array:
-    result = _C.foreach_norm(tensors, ord, total)
-    if result is not NotImplemented:
-        return result
-
-    groups = _indices_by_device(tensors)
-    parts = [_C.foreach_norm([tensors[i] for i in group], ord, False) for group in groups]
-    moved = {
-        index: part[place : place + 1]
-        for group, part in zip(
-            groups, [_arrays.move_beside(part, parts[0]) for part in parts], strict=True
-        )
-        for place, index in enumerate(group)
-    }
-    # Each norm is its own norm, so one more call puts them in order, or together, in one dtype.
-    norms = [moved[index] for index in range(len(tensors))]
-    return _C.foreach_norm(norms, ord if total else 1, total)
+def _dtype(call: Any) -> str:
+    is_wide = any(tensor.dtype.to_real().itemsize == 8 for tensor in call.tensors)
+    return "float64" if is_wide else "float32"
 
 
-def clip(grads: Sequence[Array], total_norm: Array, max_norm: float) -> None:
-    if _C.foreach_clip_(grads, total_norm, max_norm) is not NotImplemented:
-        return
-    for group in _indices_by_device(grads):
-        beside = _arrays.move_beside(total_norm, grads[group[0]])
-        _C.foreach_clip_([grads[i] for i in group], beside, max_norm)
+@operator({"out": lambda call: Result((len(call.tensors),), _dtype(call))}, name="foreach_{}")
+def norm(tensors: Arrays, ord: float = 2) -> Array:
+    """The norm of order 1, 2 or inf of each array, summed in float64. Also complex.
+
+    Returns:
+        One array [len(tensors)] on the first array's device: float32, or float64 if any array is
+        float64 or complex128. An empty array has norm 0.
+    """
+    return _devices.norm(tensors, ord, total=False)
+
+
+@operator({"out": lambda call: Result((), _dtype(call))}, name="foreach_{}")
+def total_norm(tensors: Arrays, ord: float = 2) -> Array:
+    """The norm of all the arrays' elements together, as a 0-d array typed as `norm`'s result."""
+    return _devices.norm(tensors, ord, total=True)

@@ -15,7 +15,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from rabbet.foreach import _norm as _norms
+from rabbet.foreach import _devices
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -165,7 +165,7 @@ class Shards:
                     grad = grad.redistribute(placements=reduced)
                 spread = self._spread_of(index, grad)
             shards.setdefault(spread, []).append(local(grad))
-        norms = [_norms.norm(each, ord, total=True) for each in shards.values()]
+        norms = [_devices.norm(each, ord, total=True) for each in shards.values()]
         return self.combine_norms(norms, list(shards), ord)
 
     def combine_norms(self, norms: list[Tensor], spreads: list[int], ord: float = 2) -> Tensor:

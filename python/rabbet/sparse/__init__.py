@@ -1,19 +1,8 @@
 """Block-sparse (BSR) matrices, assembled from unordered triplets with repeats, and solved with."""
 
-from rabbet.sparse._assembly import AssemblyPlan, from_scipy, from_triplets, plan, plan_elements
-from rabbet.sparse._matrix import BsrMatrix
-from rabbet.sparse._solve import CgResult, cg
+from rabbet._core.publish import publish as _publish
+from rabbet.sparse._assembly import *
+from rabbet.sparse._matrix import *
+from rabbet.sparse._solve import *
 
-__all__ = [
-    "AssemblyPlan",
-    "BsrMatrix",
-    "CgResult",
-    "cg",
-    "from_scipy",
-    "from_triplets",
-    "plan",
-    "plan_elements",
-]
-
-# Pickles name a class by its module, which must be one that will always exist.
-AssemblyPlan.__module__ = BsrMatrix.__module__ = CgResult.__module__ = __name__
+_publish(globals())

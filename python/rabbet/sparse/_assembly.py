@@ -5,28 +5,32 @@ from typing import Any
 
 import numpy as np
 
-from rabbet import _C
+from rabbet._core import arrays, torch_link
 from rabbet._core.arrays import Array
-from rabbet._torch import hook as _torch_hook
-from rabbet.sparse import _gradients
+from rabbet.sparse import _operators, _pickles
 from rabbet.sparse._matrix import BsrMatrix
 from rabbet.sparse._storage import Buffer, Structure
 
+__all__ = ["AssemblyPlan", "from_scipy", "from_triplets", "plan", "plan_elements"]
 
-def _mask_operand(op: str, mask: BsrMatrix | None) -> tuple[Any, ...] | None:
+_PICKLE_VERSION = 2
+
+
+def _mask_operand(op: str, mask: BsrMatrix | None) -> tuple[Any, Array | None, Array | None]:
     if mask is None:
-        return None
+        return None, None, None
     if not isinstance(mask, BsrMatrix):
         raise TypeError(f"{op}: mask is of type {type(mask).__name__}; expected a BsrMatrix.")
-    return mask._operand(with_values=False)
+    return mask._operand()[:3]
 
 
-def _structure(op: str, grid: Any, parts: tuple[Array, ...], *, strict: bool) -> Structure:
-    """From what C++ returns: offsets and columns first, and when strict the verdict last."""
+def _structure(
+    op: str, grid: Any, offsets: Array, columns: Array, first_outside: Array | None
+) -> Structure:
     sizes = (operator.index(grid[0]), operator.index(grid[1]))
-    if strict and (position := int(parts[-1])) >= 0:
+    if first_outside is not None and (position := int(first_outside)) >= 0:
         raise IndexError(f"{op}: triplet {position} lies past the grid {sizes}.")
-    return Structure(sizes, parts[0], parts[1])
+    return Structure(sizes, offsets, columns)
 
 
 def from_triplets(
@@ -58,15 +62,19 @@ def from_triplets(
         strict: Wait for the device, and raise `IndexError` for a real triplet past the grid.
     """
     op = "rabbet.sparse.from_triplets"
-    tracked = _torch_hook.needs_gradient(values)
-    parts = _C.sparse_from_triplets(
-        rows, cols, values, grid, count, prune_zeros, _mask_operand(op, mask), strict, tracked
+    with_map = torch_link.needs_gradient(values)
+    offsets, columns, blocks, _, _, first_outside = _operators.from_triplets(
+        rows,
+        cols,
+        values,
+        grid,
+        count,
+        bool(prune_zeros),
+        *_mask_operand(op, mask),
+        bool(strict),
+        with_map,
     )
-    structure = _structure(op, grid, parts, strict=strict)
-    blocks = None if values is None else parts[2]
-    if tracked:
-        blocks = _gradients.assembled(blocks, values, (parts[0], parts[3], parts[4]))
-    return BsrMatrix._make(structure, blocks, pinned=structure.replayed)
+    return BsrMatrix._make_whole(_structure(op, grid, offsets, columns, first_outside), blocks)
 
 
 class AssemblyPlan:
@@ -88,21 +96,23 @@ class AssemblyPlan:
 
     def _fill(
         self, structure: Structure, source_offsets: Array, sources: Array, element_nodes: int = 0
-    ) -> None:
+    ) -> "AssemblyPlan":
         self._structure = structure
         self._element_nodes = element_nodes
-        self._source_offsets = Buffer(source_offsets, pinned=structure.replayed)
+        self._source_offsets = Buffer(source_offsets, structure.columns.stream)
         self._sources = sources
+        return self
 
     @property
     def source_offsets(self) -> Array:
-        """int32 [nnzb + 1]. Waits for the device."""
-        return self._source_offsets.read(self._structure.count() + 1)
+        """int32 [nnzb + 1]. A copy, for which it waits for the device."""
+        return self._source_offsets.copy(self._structure.count() + 1)
 
     @property
     def sources(self) -> Array:
-        """int32 positions of the triplets that were not skipped. Waits for the device."""
-        return self._sources[: int(self.source_offsets[-1])]
+        """int32 positions of the triplets that were not skipped. A copy, for which it waits."""
+        count = self._structure.count()
+        return arrays.copy(self._sources[: int(self._source_offsets.array[count])])
 
     def assemble(self, values: Array, *, out: BsrMatrix | None = None) -> BsrMatrix:
         """What `from_triplets` gives for these values, in one pass.
@@ -110,38 +120,57 @@ class AssemblyPlan:
         Args:
             values: [n] or [n, br, bc]; from `plan_elements`, also [E, k, k] or [E, k, k, br, bc].
             out: A matrix from this plan, of the same dtype and block shape. It is overwritten and
-                returned, nothing is allocated, and there is no gradient.
+                returned. Nothing is allocated, unless `values` needs a gradient.
         """
         op = "rabbet.sparse.AssemblyPlan.assemble"
         structure = self._structure
-        capturing = _C.is_capturing(structure.offsets)
-        source_offsets = self._source_offsets.use(capturing=capturing)
-        arrays = (structure.offsets, source_offsets, self._sources)
-        operands = (values, arrays, self._element_nodes, structure.room)
+        stream = structure.stream()
+        plan = structure.offsets, self._source_offsets.use(stream), self._sources
         if out is None:
-            blocks = _C.sparse_assemble(*operands, None)
-            if _torch_hook.needs_gradient(values):
-                blocks = _gradients.assembled(blocks, values, arrays)
-            return BsrMatrix._make(structure, blocks, pinned=capturing or structure.replayed)
+            blocks = _operators.assemble(values, *plan, self._element_nodes, structure.room)
+            return BsrMatrix._make(structure, blocks, stream)
 
         if not isinstance(out, BsrMatrix):
             raise TypeError(f"{op}: out is of type {type(out).__name__}; expected a BsrMatrix.")
         if out._structure is not structure or out._values is None:
             raise ValueError(f"{op}: out is {out}; expected a matrix that this plan assembled.")
-        _C.sparse_assemble(*operands, out._values.use(capturing=capturing))
+        blocks = out._values.use(stream)
+        if getattr(blocks, "grad_fn", None) is not None or torch_link.needs_gradient(values):
+            # The memory stays, but the old values' place in the autograd graph does not.
+            blocks = blocks.detach() if arrays.is_tensor(blocks) else blocks
+        room = blocks.shape[0]
+        out._values.array = _operators.assemble(values, *plan, self._element_nodes, room, blocks)
         return out
 
-    def __getstate__(self) -> dict[str, Any]:
-        own = {"source_offsets": self.source_offsets, "sources": self._sources}
-        return self._structure.to_state() | own | {"element_nodes": self._element_nodes}
+    def __getstate__(self) -> _pickles.State:
+        structure = self._structure
+        return {
+            "version": _PICKLE_VERSION,
+            "grid": structure.grid,
+            "columns": structure.columns.copy(structure.count()),
+            "offsets": arrays.copy(structure.offsets),
+            "source_offsets": self.source_offsets,
+            "sources": self.sources,
+            "triplets": len(self._sources),
+            "element_nodes": self._element_nodes,
+        }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._fill(
-            Structure.from_state(state),
-            state["source_offsets"],
-            state["sources"],
-            state.get("element_nodes", 0),
-        )
+    def __setstate__(self, state: _pickles.State) -> None:
+        reader = _pickles.Reader("AssemblyPlan", state, _PICKLE_VERSION)
+        structure = reader.structure()
+        source_offsets, sources, triplets = reader.summation_map(structure.room)
+        nodes = reader.integer("element_nodes", state.get("element_nodes", 0))
+        reader.require(triplets % max(nodes * nodes, 1) == 0, f"element_nodes is {nodes}")
+
+        def adopt() -> None:
+            # The kernels take the number of triplets from the length of the sources.
+            self._fill(
+                structure, arrays.copy(source_offsets), arrays.padded(sources, triplets), nodes
+            )
+
+        reader.finish(structure, adopt)
+        if structure.pending_check:
+            self._fill(structure, source_offsets, sources, nodes)
 
     def __repr__(self) -> str:
         return f"AssemblyPlan(grid={self._structure.grid}, triplets={len(self._sources)})"
@@ -158,10 +187,11 @@ def plan(
 ) -> AssemblyPlan:
     """Sort triplet positions once, for many assemblies. The arguments are `from_triplets`'s."""
     op = "rabbet.sparse.plan"
-    parts = _C.sparse_plan(rows, cols, grid, count, _mask_operand(op, mask), strict)
-    made = AssemblyPlan.__new__(AssemblyPlan)
-    made._fill(_structure(op, grid, parts, strict=strict), parts[2], parts[3])
-    return made
+    offsets, columns, source_offsets, sources, first_outside = _operators.plan(
+        rows, cols, grid, count, *_mask_operand(op, mask), bool(strict)
+    )
+    structure = _structure(op, grid, offsets, columns, first_outside)
+    return object.__new__(AssemblyPlan)._fill(structure, source_offsets, sources)
 
 
 def plan_elements(cells: Array, nodes: int) -> AssemblyPlan:
@@ -175,13 +205,11 @@ def plan_elements(cells: Array, nodes: int) -> AssemblyPlan:
             below `nodes`, is skipped.
         nodes: The grid is (nodes, nodes).
     """
-    (offsets, columns, source_offsets, sources), element_nodes = _C.sparse_plan_elements(
-        cells, nodes
-    )
+    offsets, columns, source_offsets, sources = _operators.plan_elements(cells, nodes)
     structure = Structure((operator.index(nodes),) * 2, offsets, columns)
-    made = AssemblyPlan.__new__(AssemblyPlan)
-    made._fill(structure, source_offsets, sources, element_nodes)
-    return made
+    return object.__new__(AssemblyPlan)._fill(
+        structure, source_offsets, sources, arrays.shape_of(cells)[1]
+    )
 
 
 def from_scipy(matrix: Any, block_shape: tuple[int, int] | None = None) -> BsrMatrix:
@@ -227,4 +255,4 @@ def from_scipy(matrix: Any, block_shape: tuple[int, int] | None = None) -> BsrMa
     block_of[blocks.sources] = np.repeat(np.arange(count), np.diff(blocks.source_offsets))
     place = entries.row % height * width + entries.col % width
     values = from_triplets(block_of, place, entries.data, (count, height * width)).to_dense()
-    return BsrMatrix._make(blocks._structure, values.reshape(count, height, width), pinned=False)
+    return BsrMatrix._make_whole(blocks._structure, values.reshape(count, height, width))

@@ -2,12 +2,15 @@
 
 from typing import Any, Literal, overload
 
-from rabbet import _C
-from rabbet._core import arrays as _arrays
+from rabbet._core import arrays, torch_link
 from rabbet._core.arrays import Array
-from rabbet._torch import hook as _torch_hook
-from rabbet.sparse import _gradients
+from rabbet._torch.hook import require_torch
+from rabbet.sparse import _operators, _pickles
 from rabbet.sparse._storage import Buffer, Structure
+
+__all__ = ["BsrMatrix"]
+
+_PICKLE_VERSION = 1
 
 
 class BsrMatrix:
@@ -15,10 +18,10 @@ class BsrMatrix:
 
     Building, transposing and multiplying never wait for the device, so at first the buffers have
     room for every triplet. The first read of `nnzb`, `columns` or `values` waits, and shrinks them
-    to fit. A matrix built or used while a CUDA graph is captured keeps its buffers where they are,
-    and one built there fetches its count at every read.
+    to fit. A matrix that a second stream, a CUDA graph or compiled code on a GPU has used keeps its
+    buffers where they are, and one built in a graph fetches its count at every read.
 
-    With PyTorch, gradients flow through `values`, `transpose`, `@` and `to`.
+    With PyTorch, gradients flow through `values` and through every method that gives tensors.
     """
 
     __slots__ = ("__weakref__", "_structure", "_values")
@@ -31,21 +34,26 @@ class BsrMatrix:
         raise TypeError("rabbet.sparse.BsrMatrix: build one with from_triplets or from_scipy.")
 
     @classmethod
-    def _make(cls, structure: Structure, values: Array | None, *, pinned: bool) -> "BsrMatrix":
-        matrix = cls.__new__(cls)
+    def _make(cls, structure: Structure, values: Array | None, stream: int | None) -> "BsrMatrix":
+        matrix = object.__new__(cls)
         matrix._structure = structure
-        matrix._values = None if values is None else Buffer(values, pinned=pinned)
+        matrix._values = None if values is None else structure.new_values(values, stream)
         return matrix
 
-    def _operand(self, *, with_values: bool = True) -> tuple[Any, Array, Array, Array | None]:
-        structure = self._structure
-        capturing = _C.is_capturing(structure.offsets)
-        values = self._values if with_values else None
+    @classmethod
+    def _make_whole(cls, structure: Structure, values: Array | None) -> "BsrMatrix":
+        """For a structure that was made with the values."""
+        return cls._make(structure, values, structure.columns.stream)
+
+    def _operand(self) -> tuple[tuple[int, int], Array, Array, Array | None]:
+        structure, values = self._structure, self._values
+        stream = structure.stream()
+        columns = structure.columns.use(stream)
         return (
             structure.grid,
             structure.offsets,
-            structure.columns.use(capturing=capturing),
-            None if values is None else values.use(capturing=capturing),
+            columns,
+            None if values is None else values.use(stream),
         )
 
     @property
@@ -73,8 +81,8 @@ class BsrMatrix:
 
     @property
     def offsets(self) -> Array:
-        """int32 [block rows + 1]: row r holds blocks `offsets[r]` to `offsets[r + 1]`."""
-        return self._structure.offsets
+        """int32 [block rows + 1]: row r holds blocks `offsets[r]` to `offsets[r + 1]`. A copy."""
+        return arrays.copy(self._structure.offsets)
 
     @property
     def nnzb(self) -> int:
@@ -86,12 +94,12 @@ class BsrMatrix:
 
     @property
     def columns(self) -> Array:
-        """int32 [nnzb]; sorted and unique within a row."""
-        return self._structure.columns.read(self.nnzb)
+        """int32 [nnzb]; sorted and unique within a row. A copy."""
+        return self._structure.columns.copy(self.nnzb)
 
     @property
     def values(self) -> Array | None:
-        """[nnzb, br, bc]; `None` for a structure alone."""
+        """[nnzb, br, bc], in the matrix's own memory; `None` for a structure alone."""
         count = self.nnzb
         return None if self._values is None else self._values.read(count)
 
@@ -107,14 +115,11 @@ class BsrMatrix:
         `source[i]` is the block of this matrix that block i came from.
         """
         operand = self._operand()
-        tracked = _torch_hook.needs_gradient(operand[3])
-        offsets, columns, *rest = _C.sparse_transpose(operand, return_source or tracked)
-        structure = Structure(self.grid[::-1], offsets, columns)
-        values = None if self._values is None else rest[0]
-        if tracked:
-            values = _gradients.transposed(values, operand[3], offsets, rest[-1])
-        matrix = BsrMatrix._make(structure, values, pinned=structure.replayed)
-        return (matrix, Buffer(rest[-1]).read(matrix.nnzb)) if return_source else matrix
+        with_source = bool(return_source) or torch_link.needs_gradient(operand[3])
+        offsets, columns, values, source = _operators.transpose(*operand, with_source)
+        matrix = BsrMatrix._make_whole(Structure(self.grid[::-1], offsets, columns), values)
+        # The backward pass indexes with `source`, so the caller gets a copy.
+        return (matrix, arrays.copy(source[: matrix.nnzb])) if return_source else matrix
 
     @property
     def T(self) -> "BsrMatrix":  # noqa: N802
@@ -122,16 +127,15 @@ class BsrMatrix:
         return self.transpose()
 
     def __matmul__(self, x: Array) -> Array:
-        """The product with `x` [shape[1]] or [shape[1], r], of this matrix's dtype."""
-        operand = self._operand()
-        result = _C.sparse_multiply(operand, x)
-        if _torch_hook.needs_gradient(operand[3], x):
-            return _gradients.multiplied(result, operand, x)
-        return result
+        """The product with `x` [shape[1]] or [shape[1], r], of this matrix's dtype.
+
+        Dynamo cannot trace the sign `@`; under `torch.compile` write `A.__matmul__(x)`.
+        """
+        return _operators.multiply(x, *self._operand())
 
     def diagonal_blocks(self) -> Array:
         """[block rows, br, bc]: the block at (r, r), or zeros where there is none."""
-        return _C.sparse_diagonal_blocks(self._operand())
+        return _operators.diagonal_blocks(*self._operand())
 
     def to(self, device: Any) -> "BsrMatrix":
         """This matrix on "cpu", "cuda" or "cuda:N", or itself if it is there. Waits.
@@ -139,54 +143,76 @@ class BsrMatrix:
         Tensors stay tensors, and other arrays become NumPy or CuPy.
         """
         op = "rabbet.sparse.BsrMatrix.to"
-        parts = (self.offsets, self.columns, self.values)
-        moved = [None if part is None else _arrays.move_to(op, part, device) for part in parts]
+        parts = self._parts()
+        moved = [None if part is None else arrays.move_to(op, part, device) for part in parts]
         if all(new is old for new, old in zip(moved, parts, strict=True)):
             return self
-        return BsrMatrix._make(Structure(self.grid, moved[0], moved[1]), moved[2], pinned=False)
+        return BsrMatrix._make_whole(Structure(self.grid, moved[0], moved[1]), moved[2])
 
     def to_dense(self) -> Array:
         """An array of `shape`, of the kind of `values` and on its device."""
-        return _C.sparse_to_dense(self._operand())
+        return _operators.to_dense(*self._operand())
 
-    def _parts(self, method: str) -> tuple[Array, Array, Array]:
+    def _parts(self) -> tuple[Array, Array, Array | None]:
+        """The real part of each array, in the matrix's own memory."""
+        values = self.values
+        return self._structure.offsets, self._structure.columns.read(self.nnzb), values
+
+    def _require_values(self, method: str) -> None:
         if self._values is None:
             raise ValueError(
                 f"rabbet.sparse.BsrMatrix.{method}: the matrix is a structure alone; "
                 "expected one built with values."
             )
-        return self.offsets, self.columns, self.values
 
     def to_scipy(self) -> Any:
         """A copy as a `scipy.sparse.bsr_array`; 16-bit floats become float32."""
         import scipy.sparse
 
-        offsets, columns, values = map(_arrays.to_numpy, self._parts("to_scipy"))
+        self._require_values("to_scipy")
+        offsets, columns, values = map(arrays.to_numpy, self._parts())
         dtype = "float32" if values.dtype == "float16" else values.dtype
         return scipy.sparse.bsr_array((values, columns, offsets), self.shape, dtype, copy=True)
 
     def to_torch(self) -> Any:
-        """A `torch.sparse_bsr_tensor` on the same device, which shares this matrix's memory."""
-        _torch_hook.require_torch("rabbet.sparse.BsrMatrix.to_torch")
+        """A `torch.sparse_bsr_tensor` on the same device, which shares this matrix's values."""
+        require_torch("rabbet.sparse.BsrMatrix.to_torch")
         import torch.utils.dlpack
 
+        self._require_values("to_torch")
         offsets, columns, values = (
             part if isinstance(part, torch.Tensor) else torch.utils.dlpack.from_dlpack(part)
-            for part in self._parts("to_torch")
+            for part in (self.offsets, self.columns, self.values)
         )
         return torch.sparse_bsr_tensor(
             offsets, columns, values, self.shape, device=values.device, check_invariants=False
         )
 
-    def __getstate__(self) -> dict[str, Any]:
-        values = self.values
-        if values is not None and _arrays.is_tensor(values):
-            values = values.detach()
-        return self._structure.to_state() | {"values": values}
+    def __getstate__(self) -> _pickles.State:
+        values: Any = self.values
+        if self._values is not None and values is not self._values.array:
+            # PyTorch would store all of the buffer that this is a view of.
+            values = arrays.copy(values)
+        return {
+            "version": _PICKLE_VERSION,
+            "grid": self.grid,
+            "offsets": self.offsets,
+            "columns": self.columns,
+            "values": values.detach() if arrays.is_tensor(values) else values,
+        }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._structure = Structure.from_state(state)
-        self._values = None if state["values"] is None else Buffer(state["values"])
+    def __setstate__(self, state: _pickles.State) -> None:
+        reader = _pickles.Reader("BsrMatrix", state, _PICKLE_VERSION)
+        structure, values = reader.structure(), None
+        if state.get("values", "missing") is not None:
+            values = reader.array("values", 3)
+            fits = len(values) == structure.room and 0 not in values.shape[1:]
+            reader.require(
+                fits, f"values has shape {tuple(values.shape)} for {structure.room} blocks"
+            )
+        reader.finish(structure, lambda: None)
+        self._structure = structure
+        self._values = None if values is None else Buffer(values, structure.columns.stream)
 
     def __repr__(self) -> str:
         return f"BsrMatrix(grid={self.grid}, block_shape={self.block_shape}, dtype={self.dtype})"

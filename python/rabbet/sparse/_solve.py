@@ -1,13 +1,17 @@
 """The conjugate gradient method."""
 
-import warnings
-from typing import Literal, NamedTuple
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple
 
 from rabbet import _C
-from rabbet._core.arrays import Array
-from rabbet._torch import hook as _torch_hook
-from rabbet.sparse import _gradients
+from rabbet._core.parameters import Array, Sizes
+from rabbet._core.results import like
+from rabbet._core.warn import warn
 from rabbet.sparse._matrix import BsrMatrix
+from rabbet.sparse._operators import gradient, private_operator
+
+__all__ = ["CgResult", "cg"]
 
 _OP = "rabbet.sparse.cg"
 _DEFAULT_RTOL = 1e-6
@@ -35,12 +39,84 @@ class CgResult(NamedTuple):
 def _warn_unless_converged(solve: str, report: tuple[int, float, int, float]) -> None:
     iterations, residual, stop, b_norm = report
     if cause := _CAUSES[stop]:
-        warnings.warn(
+        warn(
             f"{_OP}: {solve} did not converge in {iterations} steps, and leaves a residual of "
             f"{residual:.3g} for a right-hand side of {b_norm:.3g}: {cause}.",
             RuntimeWarning,
-            stacklevel=3,
         )
+
+
+@private_operator(
+    dict.fromkeys(["grad_values", "grad_b", "grad_x0"], like("x")),
+    label="cg",
+    is_backward=True,
+    traceable=False,
+)
+def _adjoint(
+    grad_x: Array,
+    x: Array,
+    grid: Sizes,
+    offsets: Array,
+    columns: Array,
+    values: Array,
+    fixed: Array | None,
+    rtol: float,
+    maxiter: int | None,
+    jacobi: bool,
+    for_values: bool,
+    for_x0: bool,
+) -> tuple[Array | None, Array, Array | None]:
+    matrix, options = (grid, offsets, columns, values), (rtol, 0.0, maxiter, jacobi)
+    grads, report = _C.sparse_cg_backward(grad_x, matrix, x, fixed, options, for_values, for_x0)
+    _warn_unless_converged("the gradient's solve", report)
+    return grads
+
+
+def _solve_backward(
+    grad_x: Array,
+    x: Array,
+    report: Any,
+    grid: Sizes,
+    offsets: Array,
+    columns: Array,
+    values: Array,
+    fixed: Array | None,
+    rtol: float,
+    atol: float,
+    maxiter: int | None,
+    jacobi: bool,
+    for_values: bool,
+    for_x0: bool,
+) -> tuple[Array | None, Array, Array | None]:
+    # atol is in the units of b, which mean nothing to the adjoint system.
+    b_norm = report[3]
+    share = min(float(atol) / b_norm, _DEFAULT_RTOL) if b_norm > 0 else _DEFAULT_RTOL
+    options = float(rtol) or share, maxiter, jacobi
+    return _adjoint(grad_x, x, grid, offsets, columns, values, fixed, *options, for_values, for_x0)
+
+
+@private_operator(
+    {"x": like("b"), "report": lambda _call: None},
+    label="cg",
+    gradient=gradient(_solve_backward, of=("values", "b", "x0")),
+    traceable=False,
+)
+def _solve(
+    b: Array,
+    grid: Sizes,
+    offsets: Array,
+    columns: Array,
+    values: Array | None,
+    x0: Array | None,
+    fixed: Array | None,
+    rtol: float,
+    atol: float,
+    maxiter: int | None,
+    jacobi: bool,
+) -> tuple[Array, Any]:
+    return _C.sparse_cg(
+        (grid, offsets, columns, values), b, x0, fixed, (rtol, atol, maxiter, jacobi)
+    )
 
 
 def cg(
@@ -79,27 +155,7 @@ def cg(
         raise ValueError(
             f'{_OP}: preconditioner is {preconditioner!r}; expected "block_jacobi" or None.'
         )
-    operand = A._operand()
-    x, report = _C.sparse_cg(operand, b, x0, fixed, (rtol, atol, maxiter, jacobi))
+    x, report = _solve(b, *A._operand(), x0, fixed, rtol, atol, maxiter, jacobi)
     _warn_unless_converged("the solve", report)
-    iterations, residual, stop, b_norm = report
-
-    structure, values = operand[:3], operand[3]
-    if _torch_hook.needs_gradient(values, b, x0):
-        # atol is in the units of b, which mean nothing to the adjoint system.
-        share = min(float(atol) / b_norm, _DEFAULT_RTOL) if b_norm > 0 else _DEFAULT_RTOL
-        options = (float(rtol) or share, 0.0, maxiter, jacobi)
-
-        def backward(
-            grad: Array, needed: _gradients.Needed, values: Array, x: Array, fixed: Array | None
-        ) -> list[Array | None]:
-            for_values, for_b, for_x0 = needed
-            computed, report = _C.sparse_cg_backward(
-                grad, (*structure, values), x, fixed, options, for_values, for_x0
-            )
-            _warn_unless_converged("the gradient's solve", report)
-            grad_values, grad_b, grad_x0 = _gradients.spread(computed, (for_values, True, for_x0))
-            return [grad_values, grad_b if for_b else None, grad_x0]
-
-        x = _torch_hook.operators.with_backward(x, (values, b, x0), backward, values, x, fixed)
+    iterations, residual, stop, _ = report
     return CgResult(x, iterations, residual, stop == 0)

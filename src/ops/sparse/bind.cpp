@@ -1,4 +1,5 @@
 // A matrix crosses as the tuple (grid, offsets, columns, values), where values may be None.
+// A result that is absent or not asked for is None too.
 #include "python/call.h"
 #include "rabbet/detail/arithmetic.h"
 #include "rabbet/sparse.h"
@@ -53,6 +54,12 @@ void describe_map(Call& call, sparse::SummationMap& map, int64_t n) {
   call.result(map.sources, {n}, DType::kInt32);
 }
 
+/// A result that the caller may not want, and that is None then.
+void describe_if(bool wanted, Call& call, std::optional<TensorView>& slot, const Dims& shape,
+                 DType dtype) {
+  wanted ? call.result(slot.emplace(), shape, dtype) : call.no_result();
+}
+
 /// A plan crosses as the tuple (offsets, source_offsets, sources).
 void read_plan(Call& call, Any plan, TensorView& offsets, sparse::SummationMap& map) {
   call.read_own("offsets", plan[0], offsets);
@@ -61,12 +68,13 @@ void read_plan(Call& call, Any plan, TensorView& offsets, sparse::SummationMap& 
 }
 
 /// Describes the gradient of an array of blocks whose room may be more than `read_matrix` left it.
-void describe_values_gradient(Call& call, Any matrix, std::optional<TensorView>& gradient) {
+void describe_values_gradient(Any wanted, Call& call, Any matrix,
+                              std::optional<TensorView>& gradient) {
   const TensorView values = call.input("values", matrix[3]);
-  call.result(gradient.emplace(), values.shape, values.dtype);
+  describe_if(is_truthy(wanted), call, gradient, values.shape, values.dtype);
 }
 
-/// Returns (offsets, columns[, values][, source_offsets, sources][, first_outside]).
+/// Returns (offsets, columns, values, source_offsets, sources, first_outside).
 nb::object from_triplets(Any rows, Any cols, Any values, Any grid, Any count, Any prune_zeros,
                          Any mask, Any strict, Any with_map) {
   Call call("rabbet.sparse.from_triplets");
@@ -76,14 +84,19 @@ nb::object from_triplets(Any rows, Any cols, Any values, Any grid, Any count, An
                                 is_truthy(prune_zeros)};
   const int64_t n = args.triplets.rows.numel();
   describe_structure(call, args.out, n);
-  if (args.values)
-    call.result(args.out.values.emplace(), blocks_like(*args.values, n), args.values->dtype);
-  if (is_truthy(with_map)) describe_map(call, args.map.emplace(), n);
-  if (is_truthy(strict)) call.result(args.triplets.first_outside.emplace(), {}, DType::kInt32);
+  const TensorView blocks = args.values.value_or(TensorView());
+  describe_if(args.values.has_value(), call, args.out.values, blocks_like(blocks, n), blocks.dtype);
+  if (is_truthy(with_map)) {
+    describe_map(call, args.map.emplace(), n);
+  } else {
+    call.no_result();
+    call.no_result();
+  }
+  describe_if(is_truthy(strict), call, args.triplets.first_outside, {}, DType::kInt32);
   return call.run(args, sparse::from_triplets_workspace, sparse::from_triplets);
 }
 
-/// Returns (offsets, columns, source_offsets, sources[, first_outside]).
+/// Returns (offsets, columns, source_offsets, sources, first_outside).
 nb::object plan(Any rows, Any cols, Any grid, Any count, Any mask, Any strict) {
   Call call("rabbet.sparse.plan");
   sparse::PlanArgs args{
@@ -91,11 +104,11 @@ nb::object plan(Any rows, Any cols, Any grid, Any count, Any mask, Any strict) {
   const int64_t n = args.triplets.rows.numel();
   describe_structure(call, args.out, n);
   describe_map(call, args.map, n);
-  if (is_truthy(strict)) call.result(args.triplets.first_outside.emplace(), {}, DType::kInt32);
+  describe_if(is_truthy(strict), call, args.triplets.first_outside, {}, DType::kInt32);
   return call.run(args, sparse::plan_workspace, sparse::plan);
 }
 
-/// Returns ((offsets, columns, source_offsets, sources), the nodes of an element).
+/// Returns (offsets, columns, source_offsets, sources).
 nb::object plan_elements(Any cells, Any nodes) {
   Call call("rabbet.sparse.plan_elements");
   sparse::PlanElementsArgs args;
@@ -108,8 +121,7 @@ nb::object plan_elements(Any cells, Any nodes) {
                     detail::smaller<int64_t>(detail::last_size(args.cells.shape), INT32_MAX);
   describe_structure(call, args.out, n);
   describe_map(call, args.map, n);
-  const nb::object arrays = call.run(args, sparse::plan_elements_workspace, sparse::plan_elements);
-  return nb::make_tuple(arrays, args.cells.shape[1]);
+  return call.run(args, sparse::plan_elements_workspace, sparse::plan_elements);
 }
 
 nb::object assemble(Any values, Any plan, Any element_nodes, Any room, Any out) {
@@ -137,17 +149,16 @@ nb::object assemble_backward(Any grad_out, Any plan) {
   return call.run(args, sparse::assemble_backward_workspace, sparse::assemble_backward);
 }
 
-/// Returns (offsets, columns[, values][, source]).
+/// Returns (offsets, columns, values, source).
 nb::object transpose(Any matrix, Any return_source) {
   Call call("rabbet.sparse.BsrMatrix.transpose");
   sparse::TransposeArgs args{read_matrix(call, matrix), {}};
   args.out.grid = {args.matrix.grid.cols, args.matrix.grid.rows};
   describe_structure(call, args.out, args.matrix.columns.shape[0]);
-  if (const auto& values = args.matrix.values) {
-    call.result(args.out.values.emplace(), values->transposed().shape, values->dtype);
-  }
-  if (is_truthy(return_source))
-    call.result(args.source.emplace(), args.out.columns.shape, DType::kInt32);
+  const std::optional<TensorView>& values = args.matrix.values;
+  values ? call.result(args.out.values.emplace(), values->transposed().shape, values->dtype)
+         : call.no_result();
+  describe_if(is_truthy(return_source), call, args.source, args.out.columns.shape, DType::kInt32);
   return call.run(args, sparse::transpose_workspace, sparse::transpose);
 }
 
@@ -179,15 +190,15 @@ nb::object multiply(Any matrix, Any x) {
   return call.run(args, sparse::multiply_workspace, sparse::multiply);
 }
 
-/// Returns those of (grad_values, grad_x) that are asked for.
+/// Returns (grad_values, grad_x).
 nb::object multiply_backward(Any grad_out, Any matrix, Any x, Any for_values, Any for_x) {
   Call call("rabbet.sparse.multiply_backward");
   sparse::MultiplyBackwardArgs args;
   call.read_input("grad_out", grad_out, args.grad_out);
   call.read_input("x", x, args.x);
   args.matrix = read_matrix(call, matrix);
-  if (is_truthy(for_values)) describe_values_gradient(call, matrix, args.grad_values);
-  if (is_truthy(for_x)) call.result(args.grad_x.emplace(), args.x.shape, args.x.dtype);
+  describe_values_gradient(for_values, call, matrix, args.grad_values);
+  describe_if(is_truthy(for_x), call, args.grad_x, args.x.shape, args.x.dtype);
   return call.run(args, sparse::multiply_backward_workspace, sparse::multiply_backward);
 }
 
@@ -231,7 +242,7 @@ nb::object cg(Any matrix, Any b, Any x0, Any fixed, Any options) {
   return run_solve<sparse::cg_workspace, sparse::cg>(call, args);
 }
 
-/// The arrays are ([grad_values, ]grad_b[, grad_x0]).
+/// The arrays are (grad_values, grad_b, grad_x0).
 nb::object cg_backward(Any grad_x, Any matrix, Any x, Any fixed, Any options, Any for_values,
                        Any for_x0) {
   Call call("rabbet.sparse.cg_backward");
@@ -240,9 +251,9 @@ nb::object cg_backward(Any grad_x, Any matrix, Any x, Any fixed, Any options, An
   call.read_input("x", x, args.x);
   args.matrix = read_matrix(call, matrix);
   args.options = read_cg_options(call, options, fixed);
-  if (is_truthy(for_values)) describe_values_gradient(call, matrix, args.grad_values);
+  describe_values_gradient(for_values, call, matrix, args.grad_values);
   call.result(args.grad_b, args.x.shape, args.x.dtype);
-  if (is_truthy(for_x0)) call.result(args.grad_x0.emplace(), args.x.shape, args.x.dtype);
+  describe_if(is_truthy(for_x0), call, args.grad_x0, args.x.shape, args.x.dtype);
   return run_solve<sparse::cg_backward_workspace, sparse::cg_backward>(call, args);
 }
 

@@ -17,7 +17,7 @@ PUBLIC_FUNCTIONS = [
     rabbet.sparse.AssemblyPlan.assemble,
     rabbet.sparse.BsrMatrix.__matmul__,
 ]
-_BY_CODE = {function.__code__: function for function in PUBLIC_FUNCTIONS}
+_BY_CODE = {inspect.unwrap(function).__code__: function for function in PUBLIC_FUNCTIONS}
 
 
 def is_array(value):

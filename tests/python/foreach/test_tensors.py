@@ -8,11 +8,11 @@ from rabbet import _C, foreach
 
 @pytest.fixture(params=[True, False], ids=["direct", "through Python"], autouse=True)
 def _way(request):
-    if _C.use_torch_calls(request.param) != request.param:
+    if _C.use_torch_internals(request.param) != request.param:
         assert torch.__version__ >= "2.17", "a version that has had the functions now lacks one"
         pytest.skip("this PyTorch has renamed a function, so long lists take the slower way")
     yield
-    _C.use_torch_calls(True)
+    _C.use_torch_internals(True)
 
 
 def test_what_cannot_be_written_is_refused():

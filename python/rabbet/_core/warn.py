@@ -1,0 +1,14 @@
+"""Warnings that point at the user's own line."""
+
+import sys
+import warnings
+from types import FrameType
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """The path from the user's call to here varies, and may lead through PyTorch."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("rabbet", "torch"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

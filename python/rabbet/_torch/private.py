@@ -1,0 +1,77 @@
+"""All that rabbet's Python code knows of PyTorch's private names.
+
+Any release of PyTorch may drop one, so each has a stand-in that is right, if slower.
+src/python/torch_private.h is the counterpart in C++.
+"""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _find(module: str, path: str, stand_in: Any) -> Any:
+    try:
+        return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+    except (AttributeError, ImportError):
+        return stand_in
+
+
+def _perhaps() -> bool:
+    """When rabbet cannot tell whether PyTorch is watching a call, it lets PyTorch see them all."""
+    return True
+
+
+dispatch_modes = _find("torch._C", "_len_torch_dispatch_stack", _perhaps)
+jit_tracing = _find("torch._C", "_is_tracing", _perhaps)
+functorch_transform = _find("torch._C", "_functorch.peek_interpreter_stack", _perhaps)
+"""Gives None outside torch.func's transforms."""
+
+# What Inductor's generated code allocates with, in a third of torch.empty's time. Without them C++
+# calls `tensors.empty`.
+empty_on_cpu = _find("torch._C", "_dynamo.guards._empty_strided_cpu", None)
+current_gpu = _find("torch._C", "_cuda_getDevice", None)
+empty_on_gpu = current_gpu and _find("torch._C", "_dynamo.guards._empty_strided_cuda", None)
+
+forward_mode = vars(torch.autograd.forward_ad), "_current_level"
+"""Where C++ finds a number that is negative unless forward-mode differentiation is on."""
+
+
+def may_have_tangents() -> bool:
+    return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+
+
+def version_of(tensor: Tensor) -> object:
+    """Changes whenever the tensor is written. The stand-in is never equal to an earlier one."""
+    return getattr(tensor, "_version", object())
+
+
+def example_value(number: Any) -> Any:
+    """What a symbolic number is in the call being traced, without a guard; None if not known."""
+    return getattr(getattr(number, "node", None), "hint", None)
+
+
+def constant_when_traced(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without its import of the whole compiler.
+
+    A PyTorch that ignores the mark breaks the graph at the function, and then runs it.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def is_loading_old_format() -> bool:
+    """Whether torch.load is unpickling a file that is not a zip archive.
+
+    In that format the tensors are filled only after every object has been made.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "_legacy_load":
+        frame = frame.f_back
+    return frame is not None

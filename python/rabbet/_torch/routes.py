@@ -1,0 +1,182 @@
+"""The one way from a public function into PyTorch, for the calls that PyTorch must see.
+
+| the call | its route |
+|---|---|
+| is compiled or traced, or has a tensor subclass or a meta tensor | `torch.ops.rabbet` |
+| needs a gradient | `autograd.record`, around the direct call |
+| is inside torch.func | `autograd.record_transformed`, around `torch.ops.rabbet` |
+| would lose a gradient | as without one, and a warning |
+
+Dynamo steps through `trace` for every call in a model, so what that reaches is kept short.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rabbet import _C
+from rabbet._core.declaration import Operator
+from rabbet._core.parameters import OVERLOADS, Parameter
+from rabbet._torch import autograd, gradients, library, private
+
+Values = tuple[Any, ...]
+
+_NUMBERS = (int, float, complex, np.number, torch.SymInt, torch.SymFloat)
+
+
+def trace(operator: Operator, values: Values, out: Any) -> Any:
+    tensors, stranger = _find_tensors(operator, values, out)
+    if stranger is not None or len(tensors) == 0 or not operator.traceable:
+        return torch.compiler.disable(_call_eagerly)(operator, values, out)
+    if operator.is_differentiable:
+        gradients.refuse_tangents(operator.label, *tensors)
+    elif torch.is_grad_enabled() or private.may_have_tangents():
+        return _call_losing_gradients(operator, values, out, tensors, _call_torch_operator)
+    return _deliver(operator, _call_torch_operator(operator, values), out)
+
+
+def _call_eagerly(operator: Operator, values: Values, out: Any) -> Any:
+    needs = _C.torch_needs(*values, out)
+    return call(operator, needs, values, out) if needs else operator.run(values, out)
+
+
+def call(operator: Operator, needs: int, values: Values, out: Any) -> Any:
+    """`needs` is what `_C.torch_needs` says of the arguments."""
+    tensors, stranger = _find_tensors(operator, values, out)
+    dispatched = needs & _C.NEEDS_DISPATCHER and operator.traceable
+    # torch.ops takes tensors alone, while C++ takes arrays of several kinds in one call.
+    if dispatched and stranger is not None:
+        _refuse_if_traced(operator, stranger)
+        dispatched = False
+    if not operator.is_differentiable:
+        run = _dispatch if dispatched else None
+        return _call_losing_gradients(operator, values, out, tensors, run)
+
+    if needs & _C.NEEDS_TANGENTS:
+        gradients.refuse_tangents(operator.label, *tensors)
+    if not dispatched and not needs & (_C.NEEDS_GRADIENT | _C.NEEDS_TRANSFORM):
+        return operator.run(values, out)
+    if stranger is not None and operator.gradient and not operator.gradient.allows_constants:
+        raise _not_a_tensor(operator, stranger)
+
+    if needs & _C.NEEDS_TRANSFORM:
+        inner = functools.partial(_dispatch, operator) if dispatched else None
+        result = autograd.record_transformed(operator, inner, values)
+    elif dispatched:
+        result = _dispatch(operator, values)
+    else:
+        result = autograd.record(operator, values)
+    if stranger is not None and not library.tensors_in([result]):
+        # The results took the kind of another argument, which autograd cannot follow.
+        gradients.warn_if_needed(f"{operator.label} on arrays that are not all tensors", *tensors)
+    return _deliver(operator, result, out)
+
+
+def _call_losing_gradients(
+    operator: Operator, values: Values, out: Any, tensors: list[Tensor], dispatch: Any
+) -> Any:
+    """For an operator that has no gradient. Without `dispatch`, the call is direct."""
+    is_tracked = gradients.is_tracked(tensors)
+    if is_tracked and operator.mutates:
+        gradients.refuse_writes(operator.label, operator.names[0], library.tensors_in(values[:1]))
+    if dispatch is None:
+        result = operator.run(values, out)
+    else:
+        result = _deliver(operator, dispatch(operator, values), out)
+    if is_tracked and (operator.mutates or library.has_floats(result)):
+        gradients.warn_of_no_gradient(operator.label)
+    return result
+
+
+def _find_tensors(operator: Operator, values: Values, out: Any) -> tuple[list[Tensor], str | None]:
+    """The call's tensors, and a description of an argument that `torch.ops` could not take."""
+    tensors, stranger = [], None
+    for place in operator.array_places:
+        value = values[place]
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif value is not None or not operator.parameters[place].optional:
+            tensors += library.tensors_in([value])
+            if _is_stranger(operator.parameters[place], value):
+                stranger = f"{operator.names[place]} is of type {type(value).__name__}"
+    if isinstance(out, Tensor):
+        tensors.append(out)
+    elif out is not None:
+        stranger = f"out is of type {type(out).__name__}"
+    return tensors, stranger
+
+
+def _is_stranger(parameter: Parameter, value: Any) -> bool:
+    if "Tensor[]" in parameter.types and isinstance(value, list | tuple):
+        return any(not isinstance(item, Tensor) and hasattr(item, "__dlpack__") for item in value)
+    takes_numbers = parameter.number_dtype is not None or len(parameter.types) > 1
+    return not takes_numbers or not isinstance(value, _NUMBERS)
+
+
+def _not_a_tensor(operator: Operator, stranger: str) -> TypeError:
+    return TypeError(
+        f"{operator.label}: {stranger}; expected a tensor, since PyTorch records this call."
+    )
+
+
+def _refuse_if_traced(operator: Operator, stranger: str) -> None:
+    """These tracers would not see a direct call, and would take its result for a constant."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    if torch.jit.is_tracing() or get_proxy_mode() is not None:
+        raise _not_a_tensor(operator, stranger)
+
+
+def _dispatch(operator: Operator, values: Values) -> Any:
+    try:
+        return _call_torch_operator(operator, values)
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        refusal = error
+    # The dispatcher refuses a wrong option in terms of the schema. C++ says what was expected.
+    library.check(operator, values)
+    raise refusal
+
+
+def _call_torch_operator(operator: Operator, values: Values) -> Any:
+    converted = list(values)
+    for place in operator.dtype_places:
+        if not isinstance(values[place], torch.dtype):
+            converted[place] = library.as_dtype(values[place])
+    for place in operator.number_places:
+        if values[place] is not None and not isinstance(values[place], Tensor):
+            dtype = library.as_dtype(operator.parameters[place].number_dtype)
+            device = library.tensors_in(values)[0].device
+            converted[place] = torch.full((), values[place], dtype=dtype, device=device)
+    overloads = getattr(torch.ops.rabbet, operator.name)
+    if operator.overloaded is None:
+        return overloads.default(*converted)
+    value = values[operator.names.index(operator.overloaded.name)]
+    return getattr(overloads, OVERLOADS[_schema_type(value)])(*converted)
+
+
+def _schema_type(value: Any) -> str:
+    if not isinstance(value, list | tuple):
+        return "Tensor" if isinstance(value, Tensor) else "Scalar"
+    return "Tensor[]" if value and isinstance(value[0], Tensor) else "Scalar[]"
+
+
+def _deliver(operator: Operator, result: Any, out: Any) -> Any:
+    """What the public function returns, from what the PyTorch operator did."""
+    if operator.gradient is not None and operator.gradient.keeps:
+        count = len(operator.results)
+        result = result[0] if count == 1 else result[:count]
+    if out is None:
+        return result
+    if not isinstance(out, Tensor) or not isinstance(result, Tensor):
+        raise _not_a_tensor(operator, f"out is of type {type(out).__name__}")
+    if out.dtype != result.dtype:
+        raise TypeError(f"{operator.label}: out has dtype {out.dtype}; expected {result.dtype}.")
+    if out.shape != result.shape or out.device != result.device:
+        raise ValueError(
+            f"{operator.label}: out has shape {tuple(out.shape)} on {out.device}; "
+            f"expected {tuple(result.shape)} on {result.device}."
+        )
+    return out.copy_(result)

@@ -1,0 +1,342 @@
+#include "python/torch.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "core/multi_tensor.h"
+#include "cuda/device.h"
+#include "python/dlpack.h"
+#include "python/torch_private.h"
+
+namespace rabbet::python {
+namespace {
+
+struct Known {
+  nb::handle tensor;
+  nb::handle parameter;
+  nb::handle dtypes[detail::kDTypeCount];
+  nb::handle data_ptr;
+  nb::handle is_neg;
+  nb::handle is_conj;
+  nb::handle is_meta_name;
+  nb::handle requires_grad_name;
+  nb::handle is_grad_enabled;
+  const dlpack::ExchangeApi* exchange = nullptr;
+  std::optional<TorchInternals> internals;
+
+  // rabbet._torch.tensors, and what each call needs of it.
+  nb::handle support;
+  nb::handle quick_empty[2];  ///< By DeviceKind; None where PyTorch has no such function.
+  nb::handle current_gpu;
+  nb::handle dispatch_modes;
+  nb::handle functorch_transform;
+  nb::handle jit_tracing;
+  nb::handle forward_mode_dict;
+  nb::handle forward_mode_key;
+};
+Known known;
+
+bool is_plain_tensor(nb::handle object) {
+  return object.type().is(known.parameter) || object.type().is(known.tensor);
+}
+
+/// A FakeTensor has no memory, and a DTensor's address is 0.
+bool owns_memory(nb::handle tensor) {
+  return is_plain_tensor(tensor) || is_true(known.support.attr("owns_memory"), tensor);
+}
+
+/// Hints at each tensor, and then at a part that it points to.
+template <void (*prefetch_part)(nb::handle)>
+[[gnu::always_inline]] inline void prefetch_tensors(std::span<PyObject* const> objects) {
+  const auto is_plain = [](PyObject* object) {
+    return object != nullptr && is_plain_tensor(object);
+  };
+  for (PyObject* object : objects) {
+    if (is_plain(object)) TorchInternals::prefetch_tensor(object);
+  }
+  for (PyObject* object : objects) {
+    if (is_plain(object)) prefetch_part(object);
+  }
+}
+
+[[gnu::always_inline]] inline bool view_tensor(nb::handle object, dlpack::Tensor& tensor) {
+  if (known.internals) {
+    try {
+      known.internals->view(object, &tensor);
+      return true;
+    } catch (const std::exception&) {
+      return false;
+    }
+  }
+  if (known.exchange->view(object.ptr(), &tensor) == 0) return true;
+  PyErr_Clear();
+  return false;
+}
+
+Storage storage_of(nb::handle tensor) {
+  if (known.internals) return TorchInternals::storage(tensor);
+  const nb::object storage = known.support.attr("storage_of")(tensor);
+  return {nb::cast<uintptr_t>(storage[0]), nb::cast<int64_t>(storage[1])};
+}
+
+/// The bytes from the start of the storage to the end of the last element, or 0 without elements.
+[[gnu::always_inline]] inline int64_t bytes_reached(const dlpack::Tensor& tensor, Storage storage) {
+  int64_t last = 0;
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
+    if (tensor.shape[axis] == 0) return 0;
+    last += (tensor.shape[axis] - 1) * tensor.strides[axis];
+  }
+  const auto first = reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset;
+  // For a storage with no address, some versions of PyTorch give null whatever the view's offset.
+  const auto skipped = storage.address == 0 ? 0 : static_cast<int64_t>(first - storage.address);
+  return skipped + (last + 1) * (tensor.bits / 8);
+}
+
+/// DLPack does not show that a tensor is lazily negated or conjugated.
+bool is_lazy(nb::handle tensor, DType dtype) {
+  return (known.internals ? known.internals->is_neg(tensor) : is_true(known.is_neg, tensor)) ||
+         (detail::kComplexes.contains(dtype) && is_true(known.is_conj, tensor));
+}
+
+bool is_meta(nb::handle tensor) {
+  if (known.internals && TorchInternals::storage(tensor).address != 0) return false;
+  return nb::getattr(tensor, known.is_meta_name).ptr() == Py_True;
+}
+
+/// NumPy does this for its own arrays, and PyTorch does not. Without it, the page faults of a large
+/// new result can take longer than the operator. A refusal changes only the time.
+void ask_for_huge_pages([[maybe_unused]] const TensorView& view) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t kHugePageBytes = 2 << 20;
+  const auto skipped =
+      static_cast<int64_t>(-reinterpret_cast<uintptr_t>(view.data) % kHugePageBytes);
+  const int64_t pages = (view.numel() * size_of(view.dtype) - skipped) / kHugePageBytes;
+  if (pages > 1)
+    madvise(static_cast<char*>(view.data) + skipped, pages * kHugePageBytes, MADV_HUGEPAGE);
+#endif
+}
+
+nb::object empty_tensor(const TensorView& view) {
+  const nb::handle quick = known.quick_empty[static_cast<int>(view.device.kind)];
+  const nb::handle dtype = known.dtypes[static_cast<int>(view.dtype)];
+  const bool on_gpu = view.device.is_cuda();
+  try {
+    // The quick function takes no device. It uses PyTorch's own idea of the current GPU, which need
+    // not be CUDA's, so a guard of ours would not steer it.
+    if (!quick.is_none() && (!on_gpu || detail::gpu::all_properties().size() == 1 ||
+                             nb::cast<int>(known.current_gpu()) == view.device.index)) {
+      return quick(as_tuple(view.shape), as_tuple(view.strides), dtype);
+    }
+    return known.support.attr("empty")(as_tuple(view.shape), as_tuple(view.strides), dtype,
+                                       on_gpu ? view.device.index : -1);
+  } catch (const nb::python_error& error) {
+    known.support.attr("raise_if_out_of_memory")(error.value(), on_gpu);
+    throw;
+  }
+}
+
+/// What the tensors among a call's arguments ask for.
+class Needs {
+ public:
+  void add(PyObject* argument) {
+    if (!PyList_Check(argument) && !PyTuple_Check(argument)) return add_item(argument, true);
+    const std::span items(PySequence_Fast_ITEMS(argument), PySequence_Fast_GET_SIZE(argument));
+    constexpr size_t kAhead = 8;
+    for (size_t i = 0; i < items.size(); ++i) {
+      if (i + 2 * kAhead < items.size()) __builtin_prefetch(items[i + 2 * kAhead]);
+      if (i + kAhead < items.size() && known.internals && is_plain_tensor(items[i + kAhead])) {
+        TorchInternals::prefetch_tensor(items[i + kAhead]);
+      }
+      // A list is on the meta device as a whole, or else the kernel's own checks refuse it.
+      add_item(items[i], i == 0);
+    }
+  }
+
+  [[nodiscard]] int total() const {
+    if (!has_tensor_) return 0;
+    const auto ask = [](nb::handle function) {
+      PyObject* answer = PyObject_CallNoArgs(function.ptr());
+      if (answer == nullptr) throw nb::python_error();
+      return nb::steal(answer);
+    };
+    int flags = flags_;
+    if (PyObject_IsTrue(ask(known.dispatch_modes).ptr()) != 0 ||
+        ask(known.jit_tracing).ptr() == Py_True) {
+      flags |= kNeedsDispatcher;
+    }
+    if (!ask(known.functorch_transform).is_none()) flags |= kNeedsDispatcher | kNeedsTransform;
+    PyObject* level = PyDict_GetItem(known.forward_mode_dict.ptr(), known.forward_mode_key.ptr());
+    if (level == nullptr || PyLong_AsLong(level) >= 0) flags |= kNeedsTangents;
+    return flags;
+  }
+
+ private:
+  void add_item(nb::handle item, bool may_be_meta) {
+    const bool plain = is_plain_tensor(item);
+    if (!plain && (item.is_none() || !has_type(item, known.tensor))) return;
+    has_tensor_ = true;
+    if (!plain || (may_be_meta && is_meta(item))) flags_ |= kNeedsDispatcher;
+    if (!found_requires_grad_ && requires_grad(item)) {
+      found_requires_grad_ = true;
+      if (torch_records_gradients()) flags_ |= kNeedsGradient;
+    }
+  }
+
+  int flags_ = 0;
+  bool has_tensor_ = false;
+  bool found_requires_grad_ = false;
+};
+
+}  // namespace
+
+bool is_tensor(nb::handle object) {
+  return is_plain_tensor(object) || has_type(object, known.tensor);
+}
+
+std::optional<Device> device_of_tensor(nb::handle object) {
+  dlpack::Tensor tensor;
+  if (!owns_memory(object) || !view_tensor(object, tensor)) return {};
+  return tensor.device_type == dlpack::kCuda ? Device::cuda(tensor.device_id) : Device::cpu();
+}
+
+void read_tensor(const char* op, ArgName name, nb::handle object, TensorView& view, Array& array,
+                 bool plain) {
+  if (!owns_memory(object)) {
+    throw TypeError(op, name, " is a ", nb::inst_name(object).c_str(),
+                    ", which has no memory of its own; expected a plain tensor.");
+  }
+  dlpack::Tensor tensor;
+  if (!view_tensor(object, tensor)) {
+    throw TypeError(op, name, " is ", nb::str(known.support.attr("describe")(object)).c_str(),
+                    "; expected a dense tensor with memory on the CPU or CUDA.");
+  }
+  dlpack::fill_view(op, name, object, tensor, view);
+  array.framework = Framework::kTorch;
+
+  const Storage storage = storage_of(object);
+  const int64_t reached = bytes_reached(tensor, storage);
+  if (reached > storage.bytes) {
+    throw ValueError(op, name, " needs ", reached, " bytes of a storage that has ", storage.bytes,
+                     ", as after FSDP has freed it; expected a tensor whose memory is all there.");
+  }
+  // Autograd gives some gradients as a ZeroTensor, whose storage has a size but no address.
+  const bool is_zero = reached > 0 && storage.address == 0;
+  if (is_zero || (!plain && is_lazy(object, view.dtype))) read_copy(op, name, object, view, array);
+}
+
+void view_plain_tensors(std::span<PyObject* const> objects, detail::TensorRef* refs) {
+  std::fill_n(refs, objects.size(), detail::TensorRef{});
+  if (!known.internals) return;
+  prefetch_tensors<TorchInternals::prefetch_storage>(objects);
+  for (size_t i = 0; i < objects.size(); ++i) {
+    dlpack::Tensor tensor;
+    if (objects[i] == nullptr || !is_plain_tensor(objects[i]) || !view_tensor(objects[i], tensor))
+      continue;
+    const auto dtype = dlpack::dtype_from(tensor.kind, tensor.bits);
+    const bool on_gpu = tensor.device_type == dlpack::kCuda;
+    const Storage storage = TorchInternals::storage(objects[i]);
+    if (!dtype || tensor.lanes != 1 || tensor.ndim > kMaxDims || tensor.byte_offset != 0 ||
+        tensor.strides == nullptr || (!on_gpu && tensor.device_type != dlpack::kCpu) ||
+        storage.address == 0 || bytes_reached(tensor, storage) > storage.bytes ||
+        is_lazy(objects[i], *dtype)) {
+      continue;
+    }
+    refs[i] = {tensor.data,    tensor.shape,
+               tensor.strides, on_gpu ? Device::cuda(tensor.device_id) : Device::cpu(),
+               tensor.ndim,    *dtype};
+  }
+}
+
+void prefetch_grads(std::span<PyObject* const> objects) {
+  if (known.internals) prefetch_tensors<TorchInternals::prefetch_autograd>(objects);
+}
+
+nb::object allocate_tensor(TensorView& view) {
+  nb::object tensor = empty_tensor(view);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): a storage's address is kept as a number
+  view.data = known.internals ? reinterpret_cast<void*>(TorchInternals::storage(tensor).address)
+                              : PyLong_AsVoidPtr(known.data_ptr(tensor).ptr());
+  if (!view.device.is_cuda()) ask_for_huge_pages(view);
+  return tensor;
+}
+
+void* torch_stream(Device device) {
+  void* stream = nullptr;
+  if (known.exchange->current_stream(dlpack::kCuda, device.index, &stream) != 0) {
+    throw nb::python_error();
+  }
+  return stream;
+}
+
+nb::handle torch_dtype(int code) { return known.dtypes[code]; }
+
+bool torch_records_gradients() { return known.is_grad_enabled().ptr() == Py_True; }
+
+bool requires_grad(nb::handle tensor) {
+  if (known.internals) return known.internals->requires_grad(tensor);
+  return nb::getattr(tensor, known.requires_grad_name).ptr() == Py_True;
+}
+
+void bump_versions(std::span<const nb::object> tensors) {
+  if (known.internals) return known.internals->bump_versions(tensors);
+  nb::list listed;
+  for (const nb::object& tensor : tensors) listed.append(tensor);
+  known.support.attr("increment_version")(listed);
+}
+
+int torch_needs(std::span<PyObject* const> arguments) {
+  if (!known.tensor.is_valid()) return 0;
+  Needs needs;
+  for (PyObject* argument : arguments) needs.add(argument);
+  return needs.total();
+}
+
+bool use_torch_internals(bool wanted) {
+  known.internals.reset();
+  if (wanted) {
+    known.internals = TorchInternals::find(reinterpret_cast<const void*>(known.exchange->view),
+                                           known.support.attr("probe")());
+  }
+  return known.internals.has_value();
+}
+
+void register_torch(nb::handle torch, nb::handle support) {
+  const nb::object tensor = torch.attr("Tensor");
+  const auto* api = static_cast<const dlpack::ExchangeApi*>(
+      PyCapsule_GetPointer(tensor.attr("__dlpack_c_exchange_api__").ptr(), "dlpack_exchange_api"));
+  if (api == nullptr) throw nb::python_error();
+  while (api != nullptr && api->major != dlpack::kMajorVersion) api = api->previous;
+  if (api == nullptr || api->view == nullptr) {
+    throw Error("rabbet", "this PyTorch has no DLPack exchange API of version 1.");
+  }
+  known.exchange = api;
+  for (int code = 0; code < detail::kDTypeCount; ++code) {
+    known.dtypes[code] = keep(torch.attr(name_of(static_cast<DType>(code))));
+  }
+  known.data_ptr = keep(tensor.attr("data_ptr"));
+  known.is_neg = keep(tensor.attr("is_neg"));
+  known.is_conj = keep(tensor.attr("is_conj"));
+  known.is_meta_name = PyUnicode_InternFromString("is_meta");
+  known.requires_grad_name = PyUnicode_InternFromString("requires_grad");
+  known.is_grad_enabled = keep(torch.attr("is_grad_enabled"));
+
+  known.support = support.inc_ref();
+  const nb::object hidden = support.attr("private");
+  known.quick_empty[static_cast<int>(DeviceKind::kCpu)] = keep(hidden.attr("empty_on_cpu"));
+  known.quick_empty[static_cast<int>(DeviceKind::kCuda)] = keep(hidden.attr("empty_on_gpu"));
+  known.current_gpu = keep(hidden.attr("current_gpu"));
+  known.dispatch_modes = keep(hidden.attr("dispatch_modes"));
+  known.functorch_transform = keep(hidden.attr("functorch_transform"));
+  known.jit_tracing = keep(hidden.attr("jit_tracing"));
+  known.forward_mode_dict = keep(hidden.attr("forward_mode")[0]);
+  known.forward_mode_key = keep(hidden.attr("forward_mode")[1]);
+  use_torch_internals(true);
+
+  // These come last, so that after a failure above no object counts as a tensor.
+  known.parameter = keep(torch.attr("nn").attr("Parameter"));
+  known.tensor = keep(tensor);
+}
+
+}  // namespace rabbet::python

@@ -1,0 +1,55 @@
+// PyTorch's tensors, which come as DLPack views and so run no Python code.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "python/arrays.h"
+
+namespace rabbet::detail {
+struct TensorRef;
+}
+
+namespace rabbet::python {
+
+bool is_tensor(nb::handle object);
+
+/// None for a tensor without memory that a kernel could read, such as a meta or fake one.
+std::optional<Device> device_of_tensor(nb::handle object);
+
+void read_tensor(const char* op, ArgName name, nb::handle object, TensorView& view, Array& array,
+                 bool plain);
+
+/// The short way to read part of a long list. A plain PyTorch tensor that DLPack describes as it is
+/// gets a ref that lasts until it is changed. Anything else, and null, gets one with null data.
+void view_plain_tensors(std::span<PyObject* const> objects, detail::TensorRef* refs);
+
+/// A hint that the `.grad` of these objects is about to be read.
+void prefetch_grads(std::span<PyObject* const> objects);
+
+nb::object allocate_tensor(TensorView& view);
+void* torch_stream(Device device);
+
+/// The torch.dtype for a value of DType. It is invalid until PyTorch has been imported.
+nb::handle torch_dtype(int code);
+
+bool torch_records_gradients();
+bool requires_grad(nb::handle tensor);
+void bump_versions(std::span<const nb::object> tensors);
+
+/// What PyTorch needs to see of a call with these arguments, as a sum of the flags below. With none
+/// of them, the call may go straight to its kernel.
+int torch_needs(std::span<PyObject* const> arguments);
+inline constexpr int kNeedsDispatcher = 1;  ///< A tracer, a mode or a tensor subclass is watching.
+inline constexpr int kNeedsGradient = 2;    ///< A tensor requires grad, and autograd is recording.
+inline constexpr int kNeedsTangents = 4;    ///< Forward-mode differentiation is on.
+inline constexpr int kNeedsTransform = 8;   ///< The call is inside a transform of torch.func.
+
+/// Switches between the two ways to a tensor (see torch_private.h), so that tests cover both.
+/// Returns whether the direct one is in use.
+bool use_torch_internals(bool wanted);
+
+/// Called once PyTorch has been imported. `support` is the module rabbet._torch.tensors.
+void register_torch(nb::handle torch, nb::handle support);
+
+}  // namespace rabbet::python
