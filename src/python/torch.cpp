@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "core/multi_tensor.h"
-#include "cuda/device.h"
+#include "cuda/survey.h"
 #include "python/dlpack.h"
 #include "python/torch_private.h"
 
@@ -125,7 +125,7 @@ nb::object empty_tensor(const TensorView& view) {
   try {
     // The quick function takes no device. It uses PyTorch's own idea of the current GPU, which need
     // not be CUDA's, so a guard of ours would not steer it.
-    if (!quick.is_none() && (!on_gpu || detail::gpu::all_properties().size() == 1 ||
+    if (!quick.is_none() && (!on_gpu || detail::gpu::survey().gpus.size() == 1 ||
                              nb::cast<int>(known.current_gpu()) == view.device.index)) {
       return quick(as_tuple(view.shape), as_tuple(view.strides), dtype);
     }
