@@ -1,4 +1,5 @@
-// Loading a row in pieces of 16 bytes, wherever it starts and ends. `left` is what remains of the
+// A piece is 16 bytes of a row, the most that a thread moves in one access. These functions load
+// one, wherever the row starts and ends. `left` is what remains of the
 // row from the piece's start, and may be any number. The loads are ordinary ones: a kernel that
 // starts early may not promise that its input never changes while it runs.
 #pragma once
@@ -12,7 +13,8 @@ __device__ __forceinline__ uint4 load_aligned(const char* piece) {
   return *reinterpret_cast<const uint4*>(piece);
 }
 
-/// With zeros past the row's end. Reads nothing outside the row, and is slow.
+/// Gives zeros past the row's end, and reads nothing outside the row. It is slow unless the piece
+/// is whole and aligned.
 __device__ __forceinline__ uint4 load_exactly(const char* piece, int left) {
   if (left >= 16 && is_aligned(piece, 16)) return load_aligned(piece);
   uint4 bytes = {};
@@ -31,7 +33,8 @@ __device__ __forceinline__ int skew_of(const char* piece) {
   return reinterpret_cast<uintptr_t>(piece) % 4;
 }
 
-/// Shifted together from the aligned words that hold it, with anything past the row's end.
+/// Shifts a piece together from the aligned words that hold it. Bytes past the row's end may hold
+/// anything.
 __device__ __forceinline__ uint4 load_skewed(const char* piece, int skew, int left) {
   const auto* aligned = reinterpret_cast<const uint32_t*>(piece - skew);
   const int end = left > 0 ? skew + smaller(left, 16) : 0;

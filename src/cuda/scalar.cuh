@@ -1,4 +1,5 @@
-// A GPU thread's arithmetic. Where cpu/simd.h has the same for a vector, math.h is written once.
+// A GPU thread's arithmetic. cpu/simd.h has most of these names for vectors, so that a family's
+// math.h can be written once for both.
 #pragma once
 
 #include "rabbet/detail/launch.cuh"

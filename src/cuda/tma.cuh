@@ -53,6 +53,12 @@ __device__ __forceinline__ void wait(uint64_t* barrier, uint32_t parity) {
   }
 }
 
+/// Arrives on a barrier, whose phase then also waits for copies of so many bytes.
+__device__ __forceinline__ void expect_bytes(uint64_t* barrier, int bytes) {
+  ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, barrier,
+                                 bytes);
+}
+
 /// The same place in the shared memory of block `rank` of the cluster.
 __device__ __forceinline__ uint32_t address_in_block(const void* pointer, uint32_t rank) {
   uint32_t remote;
@@ -62,7 +68,8 @@ __device__ __forceinline__ uint32_t address_in_block(const void* pointer, uint32
   return remote;
 }
 
-/// cuda::ptx's form releases at cluster scope, a fence that freeing a stage does not need.
+/// Arrives on a barrier in block `rank` of the cluster. cuda::ptx's function for this also releases
+/// at cluster scope, a fence that freeing a stage does not need.
 __device__ __forceinline__ void arrive_in_block(uint64_t* barrier, uint32_t rank) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(barrier, rank))
                : "memory");
@@ -79,7 +86,7 @@ __device__ __forceinline__ void load_box(void* to, const CUtensorMap& map, int b
   }
 }
 
-/// L2 gives up what is stored with `evict_first` before anything else.
+/// Copies a box to global memory. With `evict_first`, L2 gives it up before anything else.
 __device__ __forceinline__ void store_box(const CUtensorMap& map, int byte, int row,
                                           const void* from, bool evict_first) {
   uint64_t policy;

@@ -5,6 +5,9 @@
 
 namespace rabbet::detail::sm90 {
 
+/// The four warps that run one wgmma together.
+inline constexpr int kWarpgroupThreads = 128;
+
 /// Describes rows of 128 bytes in shared memory, as TMA's 128-byte swizzle leaves them. Adding 2
 /// moves on by the 32 bytes that one instruction takes from each row.
 __device__ __forceinline__ uint64_t describe_operand(uint32_t shared_address) {
@@ -64,8 +67,9 @@ __device__ __forceinline__ void pin(uint32_t (&sums)[kCount]) {
 #define RABBET_SUMS_128(i) RABBET_SUMS_64(i), RABBET_SUMS_64(i + 64)
 
 // d = a * b + (accumulate ? d : 0) for a tile of 64 x `columns`, 32 bytes deep. Mma::kWgmma names
-// the depth and types, as "k32.s32.s8.s8". Mma::kSigns is the operands that only the float
-// forms end in. The last five arguments number the input operands.
+// the depth and types, as "k32.s32.s8.s8". The float forms end in two more operands, the signs of
+// a and b, which Mma::kSigns spells. The macro's last five arguments are the numbers that the asm
+// statement's inputs get, after the sums.
 #define RABBET_DEFINE_WGMMA(columns, sums, a_at, b_at, accumulate_at, name_at, signs_at)    \
   template <class Mma>                                                                      \
   __device__ __forceinline__ void wgmma(uint32_t (&d)[sums], uint64_t a, uint64_t b,        \

@@ -94,10 +94,10 @@ class CpuProduct {
         words_(ceil_div(k_bytes_, kVectorSource) * kWordLanes),
         pitch_(packed_pitch(words_)) {}
 
-  template <class Epilogue>
-  void run(const Epilogue& epilogue) const {
-    for_each_block([&](const Block& block, const uint32_t* sums) {
-      if constexpr (kPacksBits<Epilogue>) {
+  template <ProductEpilogue Epilogue>
+  void run(const TileScheduler auto& scheduler, const Epilogue& epilogue) const {
+    for_each_block(scheduler, [&](const Block& block, const uint32_t* sums) {
+      if constexpr (WritesBits<Epilogue>) {
         write_bits(block, sums, epilogue);
       } else {
         write_numbers(block, sums, epilogue);
@@ -113,20 +113,21 @@ class CpuProduct {
     int columns;
   };
 
-  void for_each_block(FunctionRef<void(const Block&, const uint32_t*)> write) const {
+  void for_each_block(const auto& scheduler,
+                      FunctionRef<void(const Block&, const uint32_t*)> write) const {
     if (m_ == 0 || n_ == 0) return;
     const bool streams = kCanStream && m_ <= kStreamedRows;
     parallel_for(streams ? m_ : round_up(m_, Kernel::kRows), ceil_div(1 << 16, pitch_),
                  [&](int64_t begin, int64_t end) {
                    for (int64_t m = begin; m < end; ++m) widen_row(m);
                  });
-    const int64_t across = ceil_div(n_, kBlockColumns);
+    const TileGrid<int64_t> grid{ceil_div(m_, kBlockRows), ceil_div(n_, kBlockColumns), 1};
     const int64_t work = smaller(m_, kBlockRows) * kBlockColumns * (k_bytes_ + 16);
-    parallel_for(ceil_div(m_, kBlockRows) * across, ceil_div(kGrainWork, work),
+    parallel_for(scheduler.count(grid), ceil_div(kGrainWork, work),
                  [&](int64_t begin, int64_t end) {
                    alignas(64) uint32_t sums[kBlockRows * kBlockColumns];
                    for (int64_t index = begin; index < end; ++index) {
-                     const Block block = block_at(index / across, index % across);
+                     const Block block = block_at(scheduler.place(grid, index));
                      if constexpr (kCanStream) {
                        if (streams) stream(block, sums);
                      }
@@ -136,9 +137,9 @@ class CpuProduct {
                  });
   }
 
-  [[nodiscard]] Block block_at(int64_t down, int64_t across) const {
-    const int64_t row = down * kBlockRows;
-    const int64_t column = across * kBlockColumns;
+  [[nodiscard]] Block block_at(TilePlace<int64_t> place) const {
+    const int64_t row = place.down * kBlockRows;
+    const int64_t column = place.across * kBlockColumns;
     return {row, column, static_cast<int>(smaller(m_ - row, kBlockRows)),
             static_cast<int>(smaller(n_ - column, kBlockColumns))};
   }
@@ -249,23 +250,31 @@ class CpuProduct {
   template <class Epilogue>
   void write_numbers(const Block& block, const uint32_t* sums, const Epilogue epilogue) const {
     typename Epilogue::ColumnTerm terms[kBlockColumns];
-    uint32_t factors[kBlockColumns];
-    const bool has_factors = product_.has_factors();
+    [[maybe_unused]] uint32_t corrections[kBlockColumns] = {};
     const int columns = block.columns;
     for (int c = 0; c < columns; ++c) {
       terms[c] = epilogue.column(block.column + c);
-      factors[c] = has_factors ? factor_at(product_.column_factors, block.column + c) : 0;
+      if constexpr (HasCorrection<Epilogue>) {
+        if (epilogue.correction.is_active())
+          corrections[c] = epilogue.correction.column(block.column + c);
+      }
     }
     visit(typename Epilogue::Outputs{}, product_.out.dtype, [&]<class Out>(Out) {
       for (int r = 0; r < block.rows; ++r, sums += kBlockColumns) {
         const int64_t m = block.row + r;
         const auto term = epilogue.row(m);
-        const uint32_t factor = has_factors ? factor_at(product_.row_factors, m) : 0;
+        [[maybe_unused]] uint32_t row_correction = 0;
+        if constexpr (HasCorrection<Epilogue>) {
+          if (epilogue.correction.is_active()) row_correction = epilogue.correction.row(m);
+        }
         const uint32_t bias = packed(m)[words_];
         Out* __restrict out = product_.out.row<Out>(m) + block.column;
         for (int c = 0; c < columns; ++c) {
-          const auto sum = static_cast<int32_t>(sums[c] - bias - factor * factors[c]);
-          out[c] = epilogue.template apply<Out>(sum, term, terms[c]);
+          uint32_t sum = sums[c] - bias;
+          if constexpr (HasCorrection<Epilogue>) {
+            sum = epilogue.correction.apply(sum, row_correction, corrections[c]);
+          }
+          out[c] = epilogue.template apply<Out>(static_cast<int32_t>(sum), term, terms[c]);
         }
       }
     });
@@ -285,7 +294,7 @@ class CpuProduct {
       }
       uint8_t* out = product_.out.row<uint8_t>(block.row + r) + block.column / 8;
       for (int c = 0; c < columns; c += 8) {
-        // The product gathers eight bytes of 0 or 1 in its top byte, the first one highest.
+        // The multiplication gathers eight bytes of 0 or 1 in its top byte, the first one highest.
         *out++ = load<uint64_t>(bits + c) * 0x8040201008040201 >> 56;
       }
     }

@@ -30,7 +30,6 @@ double estimated_cycles(const ProductShape& shape, const HopperPlan& plan, int s
   constexpr double kMemoryBytesPerCycle = 1700;
   constexpr double kStoreBytesPerCycle = 32;
   constexpr double kStepCycles = 200;
-  constexpr double kPromotionCycles = 400;
   constexpr double kTileCycles = 600;
   constexpr double kJoinCycles = 1000;
   // What sharing a's tile adds to each step of the first wave, with several rows of tiles.
@@ -41,24 +40,22 @@ double estimated_cycles(const ProductShape& shape, const HopperPlan& plan, int s
 
   const double rows = plan.tile_rows();
   const double columns = plan.tile_columns;
-  const double multiply =
-      rows * columns / 32 + (shape.kind == ProductKind::kFloat8 ? kPromotionCycles : 0);
-  const double shared = plan.warpgroups * (HopperPlan::kWarpgroupRows + columns) *
-                        HopperPlan::kBlockBytes / kSharedBytesPerCycle;
+  const double multiply = rows * columns / 32 + shape.traits.hook_cycles;
+  const double shared =
+      plan.warpgroups * (HopperPlan::kWarpgroupRows + columns) * kBlockBytes / kSharedBytesPerCycle;
   const double load = plan.stage_bytes() / kLoadBytesPerCycle;
   const double l2 =
       (double(plan.loaded_rows) / plan.cluster_columns + columns / plan.cluster_rows) *
-      HopperPlan::kBlockBytes * plan.blocks /
-      (plan.splits > 1 ? kUnsharedL2BytesPerCycle : kL2BytesPerCycle);
+      kBlockBytes * plan.blocks / (plan.splits > 1 ? kUnsharedL2BytesPerCycle : kL2BytesPerCycle);
   const double step = std::max({multiply, shared, load, l2, kStepCycles}) + kSlackWeight * l2;
   const double join = plan.splits > 1 ? kJoinCycles + plan.inbox_bytes(0) / kStoreBytesPerCycle : 0;
   const double store =
       kTileCycles + join +
       plan.loaded_rows * columns * double(shape.out_bytes) / plan.splits / kStoreBytesPerCycle;
 
-  const auto steps = double(plan.k_bytes) / HopperPlan::kBlockBytes;
+  const auto steps = double(plan.k_bytes) / kBlockBytes;
   const auto waves = static_cast<double>(
-      ceil_div(int64_t{plan.units_down} * plan.units_across * plan.cluster_blocks(), plan.blocks));
+      ceil_div(int64_t{plan.units.down} * plan.units.across * plan.cluster_blocks(), plan.blocks));
   const double first_wave = plan.cluster_columns > 1 && shape.m > 128 ? steps * kSharedACycles : 0;
   const double on_chip = waves * (steps * step + store) - store + first_wave;
   const double memory = double(shape.n + shape.m) * double(shape.k_bytes) / kMemoryBytesPerCycle *
@@ -73,7 +70,8 @@ int shared_budget(const ProductShape& shape, int columns) {
                                                                  : HopperPlan::kMaxSharedBytes;
 }
 
-/// A split's blocks must all run at once, and clusters of four leave some SMs of each group unused.
+/// Splitting K pays only if all blocks run in one wave. A cluster lies within one group of SMs, so
+/// clusters of four leave some SMs of each group unused.
 bool splits_fit(const HopperPlan& plan, int sm_count) {
   return plan.tile_columns <= HopperPlan::kWidestSplitTile && plan.stages >= 2 &&
          plan.blocks <= (plan.splits == 2 ? sm_count : sm_count * 7 / 8);
@@ -84,8 +82,9 @@ HopperPlan cheapest_hopper(const ProductShape& shape, int sm_count) {
   HopperPlan best{};
   double least = std::numeric_limits<double>::infinity();
   for (int warpgroups = 1; warpgroups <= (shape.m > 64 ? 2 : 1); ++warpgroups) {
-    for (const int columns : HopperPlan::kTileColumns) {
-      if (!has_hopper_kernel(shape.kind, columns)) continue;
+    for (int columns = TileWidths::kStep; columns <= TileWidths::kMost;
+         columns += TileWidths::kStep) {
+      if (!shape.traits.widths.contains(columns)) continue;
       for (const auto [down, across, splits] : kClusters) {
         if (down > ceil_div(shape.m, int64_t{warpgroups} * 64)) continue;
         if (across > ceil_div(shape.n, columns)) continue;
@@ -118,34 +117,35 @@ HopperPlan lay_out_hopper(const ProductShape& shape, const HopperTiles& tiles, i
   // Each block's part of a tile is whole groups of 8 rows, the period of the swizzle.
   plan.loaded_rows = static_cast<int>(
       smaller(round_up(shape.m, int64_t{8} * plan.cluster_columns), plan.tile_rows()));
-  plan.units_down =
+  plan.units.down =
       static_cast<int>(ceil_div(shape.m, int64_t{plan.tile_rows()} * plan.cluster_rows));
-  // A row's splits are added in an order that depends on its place in the tile.
+  // With K split, a row's sums are added in an order that depends on its place in the tile, so two
+  // tiles that overlap could store different bits.
   const bool moves_up = shape.m >= plan.tile_rows() && plan.splits == 1;
   plan.last_tile_row = moves_up ? static_cast<int>(shape.m) - plan.tile_rows() : INT32_MAX;
   plan.classes = shape.classes;
-  plan.k_bytes =
-      static_cast<int>(round_up(ceil_div(shape.k_bytes, plan.splits), HopperPlan::kBlockBytes));
+  plan.k_bytes = static_cast<int>(round_up(ceil_div(shape.k_bytes, plan.splits), kBlockBytes));
   // When all of b stays in L2, low bands cost nothing, and the stores in flight are whole rows of
   // out.
-  plan.band_units = (shape.n * shape.k_bytes <= kL2Bytes / 4 ? 2 : 16) / plan.cluster_rows;
+  plan.units.band = (shape.n * shape.k_bytes <= kL2Bytes / 4 ? 2 : 16) / plan.cluster_rows;
   plan.out_exceeds_l2 = shape.m * shape.n * shape.out_bytes > kL2Bytes;
   const int64_t unit_columns = int64_t{plan.tile_columns} * plan.cluster_columns * shape.classes;
-  plan.units_across = static_cast<int>(ceil_div(shape.n, unit_columns)) * shape.classes;
-  const int units = plan.units_down * plan.units_across;
+  plan.units.across = static_cast<int>(ceil_div(shape.n, unit_columns)) * shape.classes;
+  const int units = plan.units.down * plan.units.across;
   plan.clusters = plan.splits > 1 ? units : smaller(units, sm_count / plan.cluster_blocks());
   plan.blocks =
       static_cast<int>(smaller(int64_t{plan.clusters} * plan.cluster_blocks(), INT32_MAX));
 
-  // Only where b is read once is the start of a launch, when memory idles, a share worth saving.
+  // Memory idles at the start of a launch. That is a share of the time worth saving only in a short
+  // product, which reads b once.
   constexpr int kPrefetchedBytes = 48 * 1024;
-  if (plan.units_down == 1 && plan.classes == 1 && plan.splits == 1) {
+  if (plan.units.down == 1 && plan.classes == 1 && plan.splits == 1) {
     const int row_bytes = kPrefetchedBytes / (plan.tile_columns / plan.cluster_rows) / 128 * 128;
     plan.prefetched_bytes = static_cast<int>(smaller(shape.k_bytes / 16 * 16, row_bytes));
   }
 
   const int terms = 4 * plan.tile_rows() + shape.column_term_bytes * plan.tile_columns;
-  const int factors = shape.has_factors ? 4 * (plan.tile_rows() + plan.tile_columns) : 0;
+  const int corrections = shape.corrects ? 4 * (plan.tile_rows() + plan.tile_columns) : 0;
   const auto staging = [&](int buffers) {
     return buffers * 4 * plan.warpgroups * HopperPlan::kStagingBytes;
   };
@@ -153,22 +153,22 @@ HopperPlan lay_out_hopper(const ProductShape& shape, const HopperTiles& tiles, i
   constexpr int kSingleBarriers = 24;
   constexpr int kOriginBytes = round_up(sizeof(HopperPlan::Origin), 8);
   const auto stages_beside = [&](int buffers) {
-    return (tiles.shared_budget - staging(buffers) - plan.inbox_bytes(0) - terms - factors -
+    return (tiles.shared_budget - staging(buffers) - plan.inbox_bytes(0) - terms - corrections -
             kOriginBytes - kSingleBarriers) /
            (plan.stage_bytes() + kBarrierPair);
   };
   // A second buffer lets a warp fill one while the other is stored, but a fourth stage matters
   // more.
   plan.staging_buffers = stages_beside(2) >= 4 ? 2 : 1;
-  const int64_t steps = plan.k_bytes / HopperPlan::kBlockBytes * ceil_div(units, plan.clusters);
+  const int64_t steps = plan.k_bytes / kBlockBytes * ceil_div(units, plan.clusters);
   plan.stages = static_cast<int>(smaller(
       larger(steps, 2), smaller(stages_beside(plan.staging_buffers), HopperPlan::kMaxStages)));
 
   plan.staging_offset = plan.stages * plan.stage_bytes();
   plan.inbox_offset = plan.staging_offset + staging(plan.staging_buffers);
   plan.terms_offset = plan.inbox_offset + plan.inbox_bytes(0);
-  plan.factors_offset = plan.terms_offset + terms;
-  plan.origin_offset = plan.factors_offset + factors;
+  plan.corrections_offset = plan.terms_offset + terms;
+  plan.origin_offset = plan.corrections_offset + corrections;
   plan.barriers_offset = plan.origin_offset + kOriginBytes;
   plan.shared_bytes = plan.barriers_offset + kSingleBarriers + plan.stages * kBarrierPair;
   return plan;

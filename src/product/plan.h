@@ -2,24 +2,56 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 
 #include "core/backend.h"
 #include "core/layout.h"
+#include "product/scheduler.h"
 #include "rabbet/detail/arithmetic.h"
 
 namespace rabbet::detail {
 
-enum class ProductKind : uint8_t { kInt8, kFloat8, kBits };
+/// A block of K: what a Hopper stage holds of each row, as TMA's swizzle spans no more, and what a
+/// hook is called for.
+inline constexpr int kBlockBytes = 128;
+
+/// A set of tile widths: multiples of 16, up to 256.
+struct TileWidths {
+  static constexpr int kStep = 16;
+  static constexpr int kMost = 256;
+
+  uint32_t bits = 0;
+
+  constexpr TileWidths() = default;
+  constexpr TileWidths(std::initializer_list<int> widths) {
+    for (const int width : widths) bits |= 1U << width / kStep;
+  }
+  [[nodiscard]] constexpr bool contains(int width) const {
+    return (bits >> width / kStep & 1) != 0;
+  }
+
+  friend bool operator==(TileWidths, TileWidths) = default;
+};
+
+/// What the planner must know of a family's kernels.
+struct KernelTraits {
+  TileWidths widths;  ///< A Hopper kernel is compiled for each of these.
+  /// Of an operand, that any of the CPU's micro-kernels widens to one 32-bit word.
+  int least_bytes_per_word = 4;
+  int hook_cycles = 0;  ///< What the hook adds to each block of K on Hopper.
+
+  friend bool operator==(const KernelTraits&, const KernelTraits&) = default;
+};
 
 struct ProductShape {
   int64_t m;
   int64_t n;
   int64_t k_bytes;
   int64_t out_bytes;  ///< Of one element; 0 for a bit.
-  bool has_factors = false;
-  ProductKind kind = ProductKind::kInt8;
+  KernelTraits traits = {};
   int classes = 1;  ///< See row_classes.
   int column_term_bytes = 8;
+  bool corrects = false;  ///< The epilogue has a correction, and it is active.
 
   friend bool operator==(const ProductShape&, const ProductShape&) = default;
 };
@@ -32,24 +64,22 @@ struct ProductShape {
 /// Returns the number of classes, or 1 when b is aligned or is better copied.
 int row_classes(int64_t m, const Rows& b, const DeviceCaps& caps);
 
-/// On the CPU, a is first widened to 32-bit words. The spare 16 keep rows from sharing cache sets,
-/// and hold the row's bias.
+/// On the CPU, a is first widened to 32-bit words. Each row has 16 words to spare, which keep rows
+/// from sharing cache sets. The first holds what a biased micro-kernel adds to that row's sums.
 RABBET_HOST_DEVICE int64_t packed_pitch(int64_t words) { return round_up(words, 32) + 16; }
-/// Micro-kernels read whole groups of rows.
+/// A micro-kernel reads up to 32 rows at once, and so past the last.
 RABBET_HOST_DEVICE int64_t packed_rows(int64_t m) { return m + 32; }
 
 /// The tiles of the Hopper kernel, and its shared memory, which it reads from here alone.
 struct HopperPlan {
-  static constexpr int kBlockBytes = 128;  ///< Of K in one stage: the span of TMA's swizzle.
   static constexpr int kWarpgroupRows = 64;
   static constexpr int kStagingBytes = 16 * 128;  ///< A warp's rows, 128 bytes of each.
   static constexpr int kMaxSharedBytes = 227 * 1024;
   static constexpr int kMaxStages = 32;
 
   static constexpr int kWidestSplitTile = 128;
-  static constexpr int kTileColumns[] = {16, 32, 48, 64, 96, 128, 192, 256};
 
-  int warpgroups;  ///< That multiply; each owns 64 rows of the tile.
+  int warpgroups;  ///< Those that multiply. Each owns 64 rows of the tile.
   int tile_columns;
   /// The blocks of a cluster, as a grid of tiles. Those in a column share b's tile and each loads
   /// a part of it for all; those in a row do so with a's.
@@ -58,23 +88,22 @@ struct HopperPlan {
   /// 1, 2 or 4. With more than one, a cluster is instead the blocks that sum parts of K for one
   /// tile.
   int splits;
-  /// Of a's tile that are loaded. With few rows, wgmma reads on into whatever follows, and the
-  /// sums of those rows are never stored.
+  /// The rows of a in a stage. When they are fewer than the tile's, wgmma reads on into whatever
+  /// follows them, and the sums of those rows are never stored.
   int loaded_rows;
   int stages;
-  int staging_buffers;  ///< For each warp.
+  int staging_buffers;  ///< Each warp has so many, for results on their way out.
 
   int classes;
-  int k_bytes;  ///< Of one split.
+  int k_bytes;  ///< The part of K that one block sums.
   /// TMA makes up rows past the edge several times more slowly than it loads real ones. So a tile
   /// that would hang over moves up to start here, and some rows are stored twice, with equal bits.
   int last_tile_row;
-  int band_units;  ///< See origin().
   bool out_exceeds_l2;
-  /// Of each row of b, that a block asks L2 for while the previous kernel ends; or 0.
+  /// While the previous kernel ends, a block asks L2 for so many bytes of each of its rows of b.
   int prefetched_bytes;
-  int units_down;    ///< A unit is the tiles of one cluster.
-  int units_across;  ///< Of all classes.
+  /// What the scheduler hands out is units: the tiles that one cluster computes together.
+  TileGrid<int> units;
   int blocks;
   int clusters;
 
@@ -82,7 +111,7 @@ struct HopperPlan {
   int staging_offset;
   int inbox_offset;
   int terms_offset;
-  int factors_offset;
+  int corrections_offset;
   int origin_offset;
   int barriers_offset;
   int shared_bytes;
@@ -93,7 +122,8 @@ struct HopperPlan {
   }
   [[nodiscard]] RABBET_HOST_DEVICE int cluster_blocks() const { return sharing_blocks() * splits; }
   [[nodiscard]] RABBET_HOST_DEVICE int loaded_warps() const { return (loaded_rows + 15) / 16; }
-  /// Of the other splits' sums, for the warps whose rows block `rank` finishes.
+  /// With K split, each block of the cluster finishes the rows of some of the warps. Its inbox
+  /// receives the other blocks' sums for those rows.
   [[nodiscard]] RABBET_HOST_DEVICE int inbox_bytes(int rank) const {
     return (loaded_warps() + splits - 1 - rank) / splits * (splits - 1) * 16 * tile_columns * 4;
   }
@@ -101,9 +131,10 @@ struct HopperPlan {
     return (loaded_rows + tile_columns) * kBlockBytes;
   }
 
+  /// The first element of a tile.
   struct Origin {
     int row;
-    int column;  ///< Within the class: column * classes + row_class in out.
+    int column;  ///< Counts the columns of one class. In out it is column * classes + row_class.
     int row_class;
   };
 
@@ -111,26 +142,13 @@ struct HopperPlan {
     return (origin.column + within) * classes + origin.row_class;
   }
 
-  /// The tile of block `rank` in a unit. Units go down a band of rows before they go across, so
-  /// that those in flight form a square, whose operands stay in L2.
-  [[nodiscard]] RABBET_HOST_DEVICE Origin origin(int unit, int rank) const {
-    const int band = unit / units_across / band_units;
-    const int within = unit - band * band_units * units_across;
-    const int height = smaller(band_units, units_down - band * band_units);
-    const int down = band * band_units + within % height;
-    const int across = within / height;
-    return {smaller((down * cluster_rows + rank % cluster_rows) * tile_rows(), last_tile_row),
-            (across / classes * cluster_columns + rank / cluster_rows) * tile_columns,
-            across % classes};
+  /// The tile of the cluster's block `rank` in a unit.
+  [[nodiscard]] RABBET_HOST_DEVICE Origin origin(TilePlace<int> unit, int rank) const {
+    return {smaller((unit.down * cluster_rows + rank % cluster_rows) * tile_rows(), last_tile_row),
+            (unit.across / classes * cluster_columns + rank / cluster_rows) * tile_columns,
+            unit.across % classes};
   }
 };
-
-/// Float8 sums take twice the registers. Bits are stored in whole words, and have three epilogues
-/// to compile for each width.
-constexpr bool has_hopper_kernel(ProductKind kind, int columns) {
-  if (kind == ProductKind::kBits) return columns >= 32 && columns % 3 != 0;
-  return kind == ProductKind::kInt8 || columns <= 192;
-}
 
 struct HopperTiles {
   int warpgroups;

@@ -1,7 +1,8 @@
 // The product on any GPU from sm_80: cp.async into three stages, ldmatrix, and mma.sync.
 //
-// A block of 2 x 4 warps owns one tile of out and takes 64 bytes of K a step. The int8 and 1-bit
-// instructions both take 32 bytes of a row in the same registers, so only Mma::mma differs.
+// A block of 2 x 4 warps owns one tile of out and takes 64 bytes of K a step. A family's
+// Mma::mma(sums, a, b0, b1) multiplies 16 rows by 8 columns, 32 bytes deep, with the operands in
+// the registers that mma.sync uses for bytes.
 #pragma once
 
 #include <cuda_pipeline_primitives.h>
@@ -16,7 +17,8 @@ inline constexpr int kProductThreads = 256;
 inline constexpr int kStepBytes = 64;
 inline constexpr int kProductStages = 3;
 
-/// The 16-byte pieces of a row are permuted so that eight rows of one piece fill all the banks.
+/// A piece is 16 bytes of a row. A row's pieces are permuted, so that the same piece of eight
+/// neighbouring rows fills all the banks.
 __device__ __forceinline__ int piece_offset(int row, int piece) {
   return row * kStepBytes + (piece ^ (row / 2 % 4)) * 16;
 }
@@ -49,23 +51,23 @@ __device__ __forceinline__ void load_fragments(uint32_t (&to)[4], const char* fr
                : "memory");
 }
 
-template <class Mma, class Epilogue, int kRows, int kColumns>
+template <int kRows, int kColumns>
+RABBET_HOST_DEVICE TileGrid<int64_t> tile_grid(const Product& product) {
+  return {ceil_div(product.a.count, kRows), ceil_div(product.b.count, kColumns), 16};
+}
+
+template <class Mma, int kRows, int kColumns, class Scheduler, class Epilogue>
 __global__ void __launch_bounds__(kProductThreads, 2)
     product_kernel(const __grid_constant__ Product product,
+                   const __grid_constant__ Scheduler scheduler,
                    const __grid_constant__ Epilogue epilogue) {
   constexpr int kDown = kRows / 2 / 16;
   constexpr int kAcross = kColumns / 4 / 8;
   __shared__ __align__(128) char stages[kProductStages][(kRows + kColumns) * kStepBytes];
 
-  // Tiles go down a band of rows before they go across, so that those in flight share operands.
-  constexpr int kBand = 16;
-  const int64_t tiles_down = ceil_div(product.a.count, kRows);
-  const int64_t band_tiles = kBand * ceil_div(product.b.count, kColumns);
-  const int64_t band = blockIdx.x / band_tiles * kBand;
-  const int within = blockIdx.x % band_tiles;
-  const int height = smaller(tiles_down - band, kBand);
-  const int64_t first_row = (band + within % height) * kRows;
-  const int64_t first_column = int64_t{within / height} * kColumns;
+  const auto place = scheduler.place(tile_grid<kRows, kColumns>(product), int64_t{blockIdx.x});
+  const int64_t first_row = place.down * kRows;
+  const int64_t first_column = place.across * kColumns;
 
   const int lane = threadIdx.x % kWarpSize;
   const int warp_row = threadIdx.x / kWarpSize / 4 * (kRows / 2);
@@ -111,25 +113,30 @@ __global__ void __launch_bounds__(kProductThreads, 2)
   struct Terms {
     typename Epilogue::ColumnTerm columns[kColumns];
     typename Epilogue::RowTerm rows[kRows];
-    uint32_t column_factors[kColumns];
-    uint32_t row_factors[kRows];
+    uint32_t column_corrections[kColumns];
+    uint32_t row_corrections[kRows];
   };
   Terms& terms = *reinterpret_cast<Terms*>(stages);
   __syncthreads();
   if (const int c = threadIdx.x; c < kColumns) {
     const int64_t n = smaller(first_column + c, product.b.count - 1);
     terms.columns[c] = epilogue.column(n);
-    terms.column_factors[c] = product.has_factors() ? factor_at(product.column_factors, n) : 0;
+    if constexpr (HasCorrection<Epilogue>) {
+      terms.column_corrections[c] =
+          epilogue.correction.is_active() ? epilogue.correction.column(n) : 0;
+    }
   } else if (const int r = c - kColumns; r < kRows) {
     const int64_t m = smaller(first_row + r, product.a.count - 1);
     terms.rows[r] = epilogue.row(m);
-    terms.row_factors[r] = product.has_factors() ? factor_at(product.row_factors, m) : 0;
+    if constexpr (HasCorrection<Epilogue>) {
+      terms.row_corrections[r] = epilogue.correction.is_active() ? epilogue.correction.row(m) : 0;
+    }
   }
   __syncthreads();
 
   const int rows = smaller(product.a.count - first_row, kRows);
   const int columns = smaller(product.b.count - first_column, kColumns);
-  if constexpr (kPacksBits<Epilogue>) {
+  if constexpr (WritesBits<Epilogue>) {
 #pragma unroll
     for (int first = 0; first < 2 * kDown; first += 4) {
       const auto row_of = [&](int i) { return warp_row + 8 * i + lane / 4; };
@@ -161,8 +168,11 @@ __global__ void __launch_bounds__(kProductThreads, 2)
           Pack<Out, 2> pair;
 #pragma unroll
           for (int e = 0; e < 2; ++e) {
-            const uint32_t sum =
-                sums[i / 2][j][i % 2 * 2 + e] - terms.row_factors[r] * terms.column_factors[c + e];
+            uint32_t sum = sums[i / 2][j][i % 2 * 2 + e];
+            if constexpr (HasCorrection<Epilogue>) {
+              sum = epilogue.correction.apply(sum, terms.row_corrections[r],
+                                              terms.column_corrections[c + e]);
+            }
             pair.values[e] = epilogue.template apply<Out>(static_cast<int32_t>(sum), terms.rows[r],
                                                           terms.columns[c + e]);
           }
@@ -178,19 +188,25 @@ __global__ void __launch_bounds__(kProductThreads, 2)
   }
 }
 
-template <class Mma, int kWide = 128, class Epilogue>
-void run_product(const Product& product, const Epilogue& epilogue, const Queue& queue) {
-  const auto tiles = [&](int rows, int columns) {
-    return ceil_div(product.a.count, rows) * ceil_div(product.b.count, columns);
-  };
+template <class Mma, int kRows, int kColumns, class Scheduler, class Epilogue>
+void launch_product(const Product& product, const Scheduler& scheduler, const Epilogue& epilogue,
+                    const Queue& queue) {
+  launch(product_kernel<Mma, kRows, kColumns, Scheduler, Epilogue>,
+         {scheduler.count(tile_grid<kRows, kColumns>(product)), kProductThreads}, queue.stream,
+         product, scheduler, epilogue);
+}
+
+/// kWide is the width of the large tile.
+template <class Mma, int kWide = 128>
+void run_product(const Product& product, const TileScheduler auto& scheduler,
+                 const ProductEpilogue auto& epilogue, const Queue& queue) {
   // The small tile is for products whose large tiles would be mostly padding, or too few to go
   // round.
-  if (product.a.count > 64 && 2 * tiles(128, kWide) >= queue.caps.sm_count) {
-    launch(product_kernel<Mma, Epilogue, 128, kWide>, {tiles(128, kWide), kProductThreads},
-           queue.stream, product, epilogue);
+  const int64_t large_tiles = scheduler.count(tile_grid<128, kWide>(product));
+  if (product.a.count > 64 && 2 * large_tiles >= queue.caps.sm_count) {
+    launch_product<Mma, 128, kWide>(product, scheduler, epilogue, queue);
   } else {
-    launch(product_kernel<Mma, Epilogue, 32, 64>, {tiles(32, 64), kProductThreads}, queue.stream,
-           product, epilogue);
+    launch_product<Mma, 32, 64>(product, scheduler, epilogue, queue);
   }
 }
 

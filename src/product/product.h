@@ -1,63 +1,105 @@
-// The matrix product that the int8 and 1-bit families share: out[m, n] is an epilogue of the sum
-// over the bytes of row m of a and row n of b.
+// The matrix product that several families share: out[m, n] comes from the sum over the bytes of
+// row m of a and row n of b.
 //
-// A family supplies the instruction that forms the sum on each back end, and an epilogue:
+// Each back end has one loop (sm90.cuh, portable.cuh, cpu.h), which knows no family. A family gives
+// it the instruction that forms the sum, and three things that are the same on every back end:
 //
-//   struct Epilogue {
-//     using Outputs = TypeList<...>;                    // the element types of out
-//     RowTerm row(int64_t m) const;                     // at most 4 bytes, read once a tile
-//     ColumnTerm column(int64_t n) const;
-//     template <class Out> Out apply(int32_t sum, RowTerm, ColumnTerm) const;
-//   };
-//
-// For 16-bit floats, apply<Out> is apply<float>, rounded. An epilogue whose Outputs are
-// TypeList<bool> has `int32_t margin(sum, RowTerm, ColumnTerm)` instead: out is then bits, most
-// significant first, set where that is negative. Its terms are 32-bit integers, which count only
-// through their sum.
+//   a tile scheduler   which tiles of out are computed, in which order (scheduler.h)
+//   a hook             what happens to the sum of each block of K
+//   an epilogue        how a finished sum becomes an element of out
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 
 #include "core/dtypes.h"
 #include "core/frame.h"
 #include "product/plan.h"
+#include "product/scheduler.h"
 
 namespace rabbet::detail {
 
+/// For a sum that runs through all of K without a stop.
+struct NoHook {};
+
+/// With such a hook, each block of kBlockBytes is summed on its own, in float32, and then the total
+/// becomes add(total, sum).
+template <class Hook>
+concept AddsBlocks = requires(float total, float sum) {
+  { Hook::add(total, sum) } -> std::same_as<float>;
+};
+
+template <class Hook>
+concept BlockHook = std::same_as<Hook, NoHook> || AddsBlocks<Hook>;
+
+/// An epilogue's terms are what it needs to know of a row and of a column. A loop reads them once
+/// for each tile, and keeps them near.
 template <class Epilogue>
-inline constexpr bool kPacksBits = std::is_same_v<typename Epilogue::Outputs, TypeList<bool>>;
+concept HasTerms =
+    sizeof(typename Epilogue::RowTerm) <= 4 && requires(const Epilogue epilogue, int64_t index) {
+      { epilogue.row(index) } -> std::same_as<typename Epilogue::RowTerm>;
+      { epilogue.column(index) } -> std::same_as<typename Epilogue::ColumnTerm>;
+    };
+
+/// out[m, n] = apply<Out>(sum, row(m), column(n)), for each Out in the TypeList `Outputs`. A float
+/// sum arrives as its bits. For 16-bit floats, apply<Out> must equal apply<float>, rounded.
+template <class Epilogue>
+concept WritesNumbers = HasTerms<Epilogue> && requires(const Epilogue epilogue, int32_t sum) {
+  typename Epilogue::Outputs;
+  {
+    epilogue.template apply<float>(sum, epilogue.row(0), epilogue.column(0))
+  } -> std::same_as<float>;
+};
+
+/// out is bits, most significant first, set where margin(sum, row(m), column(n)) is negative. The
+/// two terms are 32-bit integers, and the margin may depend on them only through their sum.
+template <class Epilogue>
+concept WritesBits = HasTerms<Epilogue> && requires(const Epilogue epilogue, int32_t sum) {
+  { epilogue.margin(sum, epilogue.row(0), epilogue.column(0)) } -> std::same_as<int32_t>;
+};
+
+template <class Epilogue>
+concept ProductEpilogue = WritesNumbers<Epilogue> || WritesBits<Epilogue>;
+
+/// An epilogue may have a first step that only some calls need: its `correction`, which has 32-bit
+/// terms of its own. While that is not active, a loop may skip it, or apply it with terms of 0.
+template <class Epilogue>
+concept HasCorrection = requires(const Epilogue epilogue, int64_t index, uint32_t sum) {
+  { epilogue.correction.is_active() } -> std::same_as<bool>;
+  {
+    epilogue.correction.apply(sum, epilogue.correction.row(index),
+                              epilogue.correction.column(index))
+  } -> std::same_as<uint32_t>;
+};
 
 struct Product {
   Rows a;
-  Rows b;  ///< As long as the rows of a, in 1-byte elements.
+  Rows b;  ///< Its rows are as long as those of a, and the elements of both are bytes.
   Rows out;
   ProductPlan plan;
   /// Scratch: on the CPU the widened rows of a, and on Hopper its shifted copies, if any.
   Rows prepared_a;
-
-  /// When present, sum[m, n] is first lowered by row_factors[m] * column_factors[n], both int32.
-  Strided row_factors = {};
-  Strided column_factors = {};
-
-  [[nodiscard]] RABBET_HOST_DEVICE bool has_factors() const { return row_factors.data != nullptr; }
 };
-
-RABBET_HOST_DEVICE uint32_t factor_at(const Strided& factors, int64_t index) {
-  return static_cast<const uint32_t*>(factors.data)[index * factors.stride];
-}
 
 /// Rows of an operand start at a multiple of this; TMA and cp.async both ask for 16.
 inline int64_t operand_alignment(const Frame& frame) { return frame.caps().cuda ? 16 : 1; }
 
-/// Plans the product of operands that `frame` has staged, and takes its scratch.
-template <class Epilogue>
-Product make_product(Frame& frame, ProductKind kind, const Rows& a, const Rows& b, const Rows& out,
-                     bool has_factors = false, int classes = 1) {
-  ProductShape shape{a.count,     b.count, a.length, kPacksBits<Epilogue> ? 0 : size_of(out.dtype),
-                     has_factors, kind,    classes,  sizeof(typename Epilogue::ColumnTerm)};
+/// Plans the product of operands that `frame` has staged, and takes its scratch. `classes` is what
+/// row_classes returned, if b was staged by its advice.
+template <ProductEpilogue Epilogue>
+Product make_product(Frame& frame, const KernelTraits& traits, const Rows& a, const Rows& b,
+                     const Rows& out, const Epilogue& epilogue, int classes = 1) {
+  ProductShape shape{.m = a.count,
+                     .n = b.count,
+                     .k_bytes = a.length,
+                     .out_bytes = WritesBits<Epilogue> ? 0 : size_of(out.dtype),
+                     .traits = traits,
+                     .classes = classes,
+                     .column_term_bytes = sizeof(typename Epilogue::ColumnTerm)};
+  if constexpr (HasCorrection<Epilogue>) shape.corrects = epilogue.correction.is_active();
   Rows prepared{};
   if (!frame.caps().cuda) {
-    const int64_t most_words = kind == ProductKind::kFloat8 ? a.length : ceil_div(a.length, 2);
+    const int64_t most_words = ceil_div(a.length, traits.least_bytes_per_word);
     prepared = frame.take_rows(DType::kUInt32, packed_rows(a.count), packed_pitch(most_words), 1);
   } else if (classes > 1) {
     shape.k_bytes = round_up(a.length + 15, 16);

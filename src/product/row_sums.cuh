@@ -1,4 +1,4 @@
-// A sum over each row of an operand, which both families need for their epilogues.
+// A sum over each row of an operand, which some epilogues need as a term.
 #pragma once
 
 #include "core/layout.h"

@@ -1,86 +1,66 @@
-// The TMA/wgmma main loop. Persistent blocks work through tiles of out, 128 bytes of K a step.
-// Only the tile's width is a template argument; all else comes from the HopperPlan.
+// The product's loop on Hopper. A block stays on its SM and works through the tiles that the
+// scheduler gives it, one block of K a step. Only the tile's width is a template argument; its
+// other sizes come from the HopperPlan. The warps have three jobs:
 //
-// Warp 0       One thread waits on empty[s], then has TMA fill stage s, in every block of the
-//              cluster that shares the operand.
+// Warp 0       One thread waits until a stage of the ring is empty, then has TMA fill it, in every
+//              block of the cluster that shares the operand.
 // Warps 1-3    Fetch the epilogue's row and column terms for a tile while it is being multiplied.
-// Warps 4-11   One or two warpgroups, 64 rows each. They wait on full[s], run wgmma into registers,
-//              and arrive on the cluster's empty[s] once that wgmma has finished reading. After the
-//              last step each warp gives its 16 rows to its TileWriter; they store nothing before
-//              the terms have come, and so not before the previous kernel has ended.
+// Warps 4-11   One or two warpgroups, 64 rows each, multiply (sm90_multiplier.cuh). Each warp then
+//              gives its 16 rows to its TileWriter. They store nothing before the terms have come,
+//              and so not before the previous kernel has ended.
 //
-// Staging is apart from the stages, so that the next tile loads while this one is stored. TMA reads
-// zeros past the edges of a and b, which add nothing to a sum, so the loop needs no tail.
+// Results are staged apart from the ring, so that the next tile loads while this one is stored. TMA
+// reads zeros past the edges of a and b, which add nothing to a sum, so the loop needs no tail.
+// A block waits only for its own cluster, so the blocks need not all be on the GPU at once.
 #pragma once
 
 #include <utility>
 
 #include "cuda/overlap.cuh"
 #include "cuda/shared_memory.cuh"
-#include "cuda/wgmma.cuh"
+#include "product/sm90_multiplier.cuh"
 #include "product/sm90_split.cuh"
 #include "product/sm90_writer.cuh"
 
 namespace rabbet::detail::sm90 {
 
-inline constexpr int kWarpgroupThreads = 4 * kWarpSize;
 inline constexpr int kTermThreads = 3 * kWarpSize;
 
-/// The base of an instruction's trait, which adds kWgmma and kKind.
-struct IntegerMma {
-  static constexpr char kSigns[] = "";
-};
-
-/// A place in the ring of stages.
-struct Cursor {
-  int stage = 0;
-  uint32_t parity = 0;
-
-  __device__ void advance(int stages) {
-    if (++stage < stages) return;
-    stage = 0;
-    parity ^= 1;
-  }
-};
-
-template <class Mma, class Epilogue, int kColumns>
+template <class Mma, int kColumns, class Scheduler, class Hook, class Epilogue>
 class Block {
   using Origin = HopperPlan::Origin;
-  using Sums = sm90::Sums<kColumns>;
-  static constexpr int kBlockBytes = HopperPlan::kBlockBytes;
-  /// Whether each step is summed apart, and then added to float32 totals.
-  static constexpr bool kPromotes = Mma::kKind == ProductKind::kFloat8;
-  /// As many chunks as a tile of 16-bit results has, less what wide column terms take to convert.
-  static constexpr int kMostHeld = kPromotes || kColumns < 192                 ? 0
+  using Multiplier = sm90::Multiplier<Mma, kColumns, Hook>;
+  /// A wide tile of 16-bit results can wait in registers whole, unless a hook needs them or large
+  /// column terms take many to convert.
+  static constexpr int kMostHeld = AddsBlocks<Hook> || kColumns < 192          ? 0
                                    : sizeof(typename Epilogue::ColumnTerm) > 8 ? 2
                                                                                : kColumns / 64;
   using Writer = TileWriter<Epilogue, kColumns, kMostHeld>;
 
  public:
   /// Only the widest tiles need more than the 168 registers that 384 threads start with.
-  static constexpr bool kMovesRegisters = kColumns >= (kPromotes ? 128 : 192);
+  static constexpr bool kMovesRegisters = kColumns >= (AddsBlocks<Hook> ? 128 : 192);
 
   __device__ Block(char* shared, const Operands& operands, const Product& product,
-                   const Epilogue& epilogue)
+                   const Scheduler& scheduler, const Epilogue& epilogue)
       : shared_(shared, product.plan.hopper),
         operands_(operands),
         product_(product),
         plan_(product.plan.hopper),
+        scheduler_(scheduler),
         epilogue_(epilogue) {}
 
   __device__ void set_up() const {
     const int thread = threadIdx.x;
     const uint32_t consumer_warps = 4 * plan_.warpgroups;
     if (thread < plan_.stages) {
-      ptx::mbarrier_init(shared_.full(thread), 1);
-      ptx::mbarrier_init(shared_.empty(thread), consumer_warps * plan_.sharing_blocks());
+      shared_.ring().set_up(thread, 1, consumer_warps * plan_.sharing_blocks());
     } else if (thread == kWarpSize) {
       ptx::mbarrier_init(shared_.terms_full(), +kTermThreads);
       ptx::mbarrier_init(shared_.terms_empty(), consumer_warps * kWarpSize);
       if (plan_.splits > 1) {
         ptx::mbarrier_init(shared_.inbox_full(), 1);
-        ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared,
-                                       shared_.inbox_full(), plan_.inbox_bytes(split()));
+        expect_bytes(shared_.inbox_full(), plan_.inbox_bytes(split()));
       }
       prefetch_description(operands_.a);
       prefetch_description(operands_.b[0]);
@@ -91,7 +71,8 @@ class Block {
     meet_cluster();
   }
 
-  /// Also ends the kernel: a block must not leave while another may still arrive on its barriers.
+  /// The kernel also ends with this: a block must not leave while another may still arrive on its
+  /// barriers.
   __device__ void meet_cluster() const {
     if (plan_.cluster_blocks() == 1) return;
     ptx::barrier_cluster_arrive(ptx::sem_relaxed);
@@ -108,24 +89,22 @@ class Block {
       a_blocks |= 1 << (i * plan_.cluster_rows + down);
     const uint16_t b_blocks = ((1 << plan_.cluster_rows) - 1) << (across * plan_.cluster_rows);
 
-    const int classes_in_last_group = product_.b.count & (plan_.classes - 1);
+    const int longer_classes = product_.b.count & (plan_.classes - 1);
 
-    Cursor cursor;
+    const Ring<> ring = shared_.ring();
+    Slot slot;
     for_each_unit([&](int unit, bool is_last) {
       const Origin origin = start_tile(unit);
-      const CUtensorMap& b = operands_.b[origin.row_class < classes_in_last_group];
+      const CUtensorMap& b = operands_.b[origin.row_class < longer_classes];
       const int b_byte = static_cast<int>(origin.row_class * product_.b.pitch_bytes) & ~15;
       const int b_row = origin.column + down * b_part;
       const int k_first = split() * k_bytes();
       const int a_row = origin.row_class * product_.a.count + origin.row;
-      for (int byte = 0; byte < k_bytes(); byte += kBlockBytes, cursor.advance(plan_.stages)) {
-        char* stage = shared_.stage(cursor.stage);
-        // Any sooner, the next kernel's prefetch would compete with these loads.
+      for (int byte = 0; byte < k_bytes(); byte += kBlockBytes, ring.advance(slot)) {
+        char* stage = shared_.stage(slot.stage);
+        // If the next kernel started sooner, its prefetch would compete with these loads.
         if (is_last && byte + 8 * kBlockBytes >= k_bytes()) gpu::admit_next_kernel();
-        uint64_t* barrier = shared_.full(cursor.stage);
-        wait(shared_.empty(cursor.stage), cursor.parity ^ 1);
-        ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, barrier,
-                                       plan_.stage_bytes());
+        uint64_t* barrier = ring.start_filling(slot, plan_.stage_bytes());
         load_box(stage + (plan_.loaded_rows + down * b_part) * kBlockBytes, b,
                  b_byte + k_first + byte, b_row, barrier, b_blocks);
         load_box(stage + across * a_part * kBlockBytes, operands_.a, k_first + byte,
@@ -137,8 +116,8 @@ class Block {
   /// L2 is coherent, so this is safe even if the previous kernel is still writing b.
   __device__ void prefetch_b(int thread) const {
     const int rows = kColumns / plan_.cluster_rows;
-    const int first = plan_.origin(ptx::get_sreg_clusterid_x(), rank()).column +
-                      rank() % plan_.cluster_rows * rows;
+    const int first =
+        origin_of(ptx::get_sreg_clusterid_x()).column + rank() % plan_.cluster_rows * rows;
     if (thread >= rows || first + thread >= product_.b.count) return;
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(product_.b.row(first + thread)),
                  "r"(plan_.prefetched_bytes));
@@ -148,7 +127,6 @@ class Block {
     constexpr int kColumnsEach = ceil_div(kColumns, kTermThreads);
     constexpr int kRowsEach = ceil_div(2 * HopperPlan::kWarpgroupRows, kTermThreads);
     const auto own = [](int i) -> int { return threadIdx.x - kWarpSize + i * kTermThreads; };
-    const bool has_factors = Mma::kKind == ProductKind::kInt8 && product_.has_factors();
     uint32_t parity = 1;
     for_each_unit([&](int unit, bool) {
       const Origin origin = start_tile(unit);
@@ -158,7 +136,8 @@ class Block {
       const auto row = [&](int i) {
         return smaller<int64_t>(origin.row + own(i), product_.a.count - 1);
       };
-      // Fetched before there is room for them, as that can take longer than a short K.
+      // The terms are fetched before there is room for them in shared memory, since fetching can
+      // take longer than multiplying a short K.
       typename Epilogue::ColumnTerm columns[kColumnsEach];
       typename Epilogue::RowTerm rows[kRowsEach];
 #pragma unroll
@@ -171,14 +150,20 @@ class Block {
       for (int i = 0; i < kColumnsEach; ++i) {
         if (own(i) >= kColumns) break;
         shared_.column_terms()[own(i)] = columns[i];
-        if (has_factors)
-          shared_.column_factors()[own(i)] = factor_at(product_.column_factors, column(i));
+        if constexpr (HasCorrection<Epilogue>) {
+          const auto& correction = epilogue_.correction;
+          if (correction.is_active())
+            shared_.column_corrections()[own(i)] = correction.column(column(i));
+        }
       }
 #pragma unroll
       for (int i = 0; i < kRowsEach; ++i) {
         if (own(i) >= plan_.tile_rows()) break;
         shared_.row_terms()[own(i)] = rows[i];
-        if (has_factors) shared_.row_factors()[own(i)] = factor_at(product_.row_factors, row(i));
+        if constexpr (HasCorrection<Epilogue>) {
+          const auto& correction = epilogue_.correction;
+          if (correction.is_active()) shared_.row_corrections()[own(i)] = correction.row(row(i));
+        }
       }
       if (own(0) == 0) shared_.origin() = origin;
       ptx::mbarrier_arrive(shared_.terms_full());
@@ -187,14 +172,14 @@ class Block {
 
   /// `warp` counts from the first that multiplies.
   __device__ void multiply_and_store(int warp) const {
-    Cursor cursor;
+    Multiplier multiplier(shared_.stage(0), shared_.ring(), plan_, warp / 4, split());
     uint32_t terms_parity = 0;
     if (plan_.prefetched_bytes > 0) prefetch_b(warp * kWarpSize + lane());
     Writer writer(shared_, operands_, product_, epilogue_, warp);
     for_each_unit([&](int, bool is_last) {
-      Sums sums;
+      Sums<kColumns> sums;
       Origin origin;
-      multiply(sums, warp / 4, cursor, writer, [&] {
+      multiplier.sum_tile(sums, writer, [&] {
         wait(shared_.terms_full(), terms_parity);
         terms_parity ^= 1;
         origin = shared_.origin();
@@ -202,8 +187,6 @@ class Block {
       });
       const bool has_totals = plan_.splits == 1 || join(sums, warp);
       if (has_totals && origin.row + 16 * warp < product_.a.count) {
-        if (Mma::kKind == ProductKind::kInt8 && product_.has_factors())
-          writer.subtract_factors(sums);
         writer.write(sums, origin, is_last);
       }
       ptx::mbarrier_arrive(shared_.terms_empty());
@@ -215,101 +198,32 @@ class Block {
   /// Calls function(unit, whether it is the last).
   template <class Function>
   __device__ __forceinline__ void for_each_unit(const Function& function) const {
-    const int units = plan_.units_down * plan_.units_across;
+    const int units = scheduler_.count(plan_.units);
     for (int unit = ptx::get_sreg_clusterid_x(); unit < units; unit += plan_.clusters) {
       function(unit, unit + plan_.clusters >= units);
     }
   }
 
+  __device__ __forceinline__ Origin origin_of(int unit) const {
+    return plan_.origin(scheduler_.place(plan_.units, unit), rank());
+  }
+
   /// Returns once global memory may be touched. The divisions that find a tile take hundreds of
-  /// cycles, so the first tile's overlap the previous kernel, and no warp that multiplies does any.
+  /// cycles, so those for the first tile are done while the previous kernel ends, and the warps
+  /// that multiply are told their tile with its terms.
   __device__ __forceinline__ Origin start_tile(int unit) const {
-    Origin origin = plan_.origin(unit, rank());
+    Origin origin = origin_of(unit);
     asm volatile("" : "+r"(origin.row), "+r"(origin.column), "+r"(origin.row_class));
     gpu::await_previous_kernel();
     if (plan_.prefetched_bytes == 0) gpu::admit_next_kernel();
     return origin;
   }
 
-  __device__ __forceinline__ void release(int stage) const {
-    if (lane() < plan_.sharing_blocks()) arrive_in_block(shared_.empty(stage), split() + lane());
-  }
-
-  struct Step {
-    uint64_t a;
-    uint64_t b;
-  };
-
-  __device__ __forceinline__ Step await_step(int warpgroup, Cursor cursor) const {
-    const uint32_t stage = shared_address(shared_.stage(0)) + cursor.stage * plan_.stage_bytes();
-    wait(shared_.full(cursor.stage), cursor.parity);
-    return {describe_operand(stage + warpgroup * HopperPlan::kWarpgroupRows * kBlockBytes),
-            describe_operand(stage + plan_.loaded_rows * kBlockBytes)};
-  }
-
-  __device__ __forceinline__ static void start(Sums& sums, Step step, bool accumulates) {
-    wgmma_fence();
-#pragma unroll
-    for (int i = 0; i < kBlockBytes / 32; ++i) {
-      wgmma<Mma>(sums, step.a + 2 * i, step.b + 2 * i, accumulates || i > 0);
-    }
-    wgmma_commit();
-  }
-
-  /// Calls at_end() during the last step, or after it.
-  template <class Function>
-  __device__ __forceinline__ void multiply(Sums& sums, int warpgroup, Cursor& cursor,
-                                           Writer& writer, const Function& at_end) const
-    requires(!kPromotes)
-  {
-    int previous = 0;
-#pragma unroll 1
-    for (int byte = 0; byte < k_bytes(); byte += kBlockBytes, cursor.advance(plan_.stages)) {
-      start(sums, await_step(warpgroup, cursor), byte > 0);
-      // This step stays in flight while the one before it frees its stage.
-      wgmma_wait<1>();
-      if (byte > 0) release(previous);
-      previous = cursor.stage;
-      writer.step();
-    }
-    writer.hold_nothing();
-    at_end();
-    wgmma_wait<0>();
-    pin(sums);
-    release(previous);
-  }
-
-  /// While one warpgroup adds, the other has the tensor cores.
-  template <class Function>
-  __device__ __forceinline__ void multiply(Sums& sums, int warpgroup, Cursor& cursor, Writer&,
-                                           const Function& at_end) const
-    requires(kPromotes)
-  {
-#pragma unroll
-    for (uint32_t& sum : sums) sum = 0;
-    Step next = await_step(warpgroup, cursor);
-#pragma unroll 1
-    for (int byte = 0; byte < k_bytes(); byte += kBlockBytes) {
-      Sums step;
-      start(step, next, false);
-      const int stage = cursor.stage;
-      cursor.advance(plan_.stages);
-      if (byte + kBlockBytes < k_bytes()) next = await_step(warpgroup, cursor);
-      wgmma_wait<0>();
-      pin(step);
-      release(stage);
-#pragma unroll
-      for (int i = 0; i < kColumns / 2; ++i) {
-        sums[i] = __float_as_uint(__uint_as_float(sums[i]) + __uint_as_float(step[i]));
-      }
-    }
-    at_end();
-  }
-
-  __device__ __forceinline__ bool join(Sums& sums, int warp) const {
+  __device__ __forceinline__ bool join(Sums<kColumns>& sums, int warp) const {
     if constexpr (kColumns <= HopperPlan::kWidestSplitTile) {
-      using Sum = std::conditional_t<kPromotes, float, uint32_t>;
-      if (warp < plan_.loaded_warps()) return join_splits<Sum>(sums, shared_, plan_, warp, split());
+      if (warp < plan_.loaded_warps()) {
+        return join_splits<typename Mma::Sum>(sums, shared_, plan_, warp, split());
+      }
     }
     return false;
   }
@@ -327,17 +241,20 @@ class Block {
   const Operands& operands_;
   const Product& product_;
   const HopperPlan& plan_;
+  const Scheduler& scheduler_;
   const Epilogue& epilogue_;
 };
 
-template <class Mma, class Epilogue, int kColumns>
+template <class Mma, int kColumns, class Scheduler, class Hook, class Epilogue>
 __global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
     product_kernel(const __grid_constant__ Operands operands,
                    const __grid_constant__ Product product,
+                   const __grid_constant__ Scheduler scheduler,
                    const __grid_constant__ Epilogue epilogue) {
   // The swizzle repeats every 1024 bytes.
   extern __shared__ __align__(1024) char shared[];
-  const Block<Mma, Epilogue, kColumns> block(shared, operands, product, epilogue);
+  const Block<Mma, kColumns, Scheduler, Hook, Epilogue> block(shared, operands, product, scheduler,
+                                                              epilogue);
   block.set_up();
 
   constexpr bool kMovesRegisters = decltype(block)::kMovesRegisters;
@@ -360,17 +277,18 @@ __global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
   }
 }
 
-template <class Mma, class Epilogue, int kColumns>
-void launch_product(const Product& product, const Epilogue& epilogue, const Queue& queue) {
-  constexpr auto kKernel = product_kernel<Mma, Epilogue, kColumns>;
+template <class Mma, int kColumns, class Scheduler, class Hook, class Epilogue>
+void launch_product(const Product& product, const Scheduler& scheduler, const Hook& /*hook*/,
+                    const Epilogue& epilogue, const Queue& queue) {
+  constexpr auto kKernel = product_kernel<Mma, kColumns, Scheduler, Hook, Epilogue>;
   const HopperPlan& plan = product.plan.hopper;
   gpu::allow_all_shared_memory<kKernel>(queue.caps);
 
   const int64_t out_bytes = size_of(product.out.dtype);
   const Rows& b = product.b;
-  const auto describe_b = [&](int64_t groups, int64_t classes) {
+  const auto describe_b = [&](int64_t rows, int64_t classes) {
     const int64_t width = (classes - 1) * b.pitch_bytes + b.length;
-    return describe_matrix({b.data, b.dtype, groups, width, plan.classes * b.pitch_bytes},
+    return describe_matrix({b.data, b.dtype, rows, width, plan.classes * b.pitch_bytes},
                            kColumns / plan.cluster_rows);
   };
   Operands operands{describe_matrix(plan.classes > 1 ? product.prepared_a : product.a,
@@ -379,7 +297,7 @@ void launch_product(const Product& product, const Epilogue& epilogue, const Queu
   if (b.count % plan.classes != 0) {
     operands.b[1] = describe_b(b.count / plan.classes + 1, b.count % plan.classes);
   }
-  operands.stores_by_tma = !kPacksBits<Epilogue> && plan.classes == 1 &&
+  operands.stores_by_tma = !WritesBits<Epilogue> && plan.classes == 1 &&
                            kColumns * out_bytes % 128 == 0 && product.out.rows_aligned(16) &&
                            product.out.length * out_bytes % 16 == 0;
   if (operands.stores_by_tma) operands.out = describe_matrix(product.out, 16);
@@ -387,19 +305,23 @@ void launch_product(const Product& product, const Epilogue& epilogue, const Queu
                        .threads = (1 + plan.warpgroups) * kWarpgroupThreads,
                        .shared_bytes = plan.shared_bytes,
                        .cluster_blocks = plan.cluster_blocks()};
-  gpu::launch(kKernel, gpu::starting_early(grid, queue), queue.stream, operands, product, epilogue);
+  gpu::launch(kKernel, gpu::starting_early(grid, queue), queue.stream, operands, product, scheduler,
+              epilogue);
 }
 
-template <class Mma, class Epilogue, size_t kChoice = 0>
-void run_product(const Product& product, const Epilogue& epilogue, const Queue& queue) {
-  if constexpr (kChoice < std::size(HopperPlan::kTileColumns)) {
-    constexpr int kColumns = HopperPlan::kTileColumns[kChoice];
-    if constexpr (has_hopper_kernel(Mma::kKind, kColumns)) {
+/// Compiles a kernel for each of the family's widths, and launches the one that the plan names.
+template <WarpgroupMma Mma, const KernelTraits& kTraits, int kColumns = TileWidths::kStep>
+void run_product(const Product& product, const TileScheduler auto& scheduler,
+                 const BlockHook auto& hook, const ProductEpilogue auto& epilogue,
+                 const Queue& queue) {
+  if constexpr (kColumns <= TileWidths::kMost) {
+    if constexpr (kTraits.widths.contains(kColumns)) {
       if (product.plan.hopper.tile_columns == kColumns) {
-        return launch_product<Mma, Epilogue, kColumns>(product, epilogue, queue);
+        return launch_product<Mma, kColumns>(product, scheduler, hook, epilogue, queue);
       }
     }
-    run_product<Mma, Epilogue, kChoice + 1>(product, epilogue, queue);
+    run_product<Mma, kTraits, kColumns + TileWidths::kStep>(product, scheduler, hook, epilogue,
+                                                            queue);
   } else {
     throw Error("rabbet", "no kernel has tiles of ", product.plan.hopper.tile_columns, " columns.");
   }

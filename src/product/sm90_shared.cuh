@@ -1,7 +1,7 @@
 // The Hopper kernel's tensor maps, and the parts of its shared memory, where the plan puts them.
 #pragma once
 
-#include "cuda/tma.cuh"
+#include "cuda/ring.cuh"
 #include "product/product.h"
 #include "rabbet/detail/launch.cuh"
 
@@ -11,8 +11,8 @@ using gpu::kWarpSize;
 
 struct Operands {
   CUtensorMap a;
-  /// A row of these is `classes` rows of b. The second also has the last, partial one, and is only
-  /// as wide as that; the classes that are in it read from there.
+  /// One row of these maps spans a row of b from each class. If b's rows do not divide evenly, the
+  /// classes that have one row more read from the second map, which is longer and narrower.
   CUtensorMap b[2];
   CUtensorMap out;
   bool stores_by_tma;
@@ -24,7 +24,6 @@ template <class Epilogue, int kColumns>
 class SharedMemory {
   using RowTerm = typename Epilogue::RowTerm;
   using ColumnTerm = typename Epilogue::ColumnTerm;
-  static_assert(sizeof(RowTerm) <= 4, "as lay_out_hopper reserves");
 
  public:
   __device__ SharedMemory(char* base, const HopperPlan& plan) : base_(base), plan_(plan) {}
@@ -40,10 +39,9 @@ class SharedMemory {
   __device__ uint64_t* terms_full() const { return at<uint64_t>(plan_.barriers_offset); }
   __device__ uint64_t* terms_empty() const { return terms_full() + 1; }
   __device__ uint64_t* inbox_full() const { return terms_full() + 2; }
-  __device__ uint64_t* full(int stage) const { return terms_full() + 3 + 2 * stage; }
-  __device__ uint64_t* empty(int stage) const { return full(stage) + 1; }
+  __device__ Ring<> ring() const { return {terms_full() + 3, plan_.stages}; }
 
-  /// Of the tile that the terms are for.
+  /// The tile that the terms belong to.
   __device__ HopperPlan::Origin& origin() const {
     return *at<HopperPlan::Origin>(plan_.origin_offset);
   }
@@ -51,8 +49,8 @@ class SharedMemory {
   __device__ RowTerm* row_terms() const {
     return reinterpret_cast<RowTerm*>(column_terms() + kColumns);
   }
-  __device__ uint32_t* column_factors() const { return at<uint32_t>(plan_.factors_offset); }
-  __device__ uint32_t* row_factors() const { return column_factors() + kColumns; }
+  __device__ uint32_t* column_corrections() const { return at<uint32_t>(plan_.corrections_offset); }
+  __device__ uint32_t* row_corrections() const { return column_corrections() + kColumns; }
 
  private:
   template <class T>

@@ -43,21 +43,14 @@ class TileWriter {
         epilogue_(epilogue),
         warp_(warp) {}
 
-  __device__ __forceinline__ void subtract_factors(Sums<kColumns>& sums) const {
-    const uint32_t* rows = shared_.row_factors() + 16 * warp_ + lane() / 4;
-    const uint32_t* columns = shared_.column_factors() + lane() % 4 * 2;
-#pragma unroll
-    for (int i = 0; i < kColumns / 2; ++i)
-      sums[i] -= rows[i / 2 % 2 * 8] * columns[i / 4 * 8 + i % 2];
-  }
-
-  /// Once the tile's terms have come, while its last step is being multiplied. Bits leave registers
-  /// for the columns' too, and adding the first row's to them now leaves half as many additions.
+  /// Call this once the tile's terms have come, while its last step is being multiplied. An
+  /// epilogue that writes bits has registers for the columns' terms too. Adding the first row's
+  /// term to them now leaves half as many additions for later.
   __device__ __forceinline__ void read_terms() {
     const RowTerm* terms = shared_.row_terms() + 16 * warp_ + lane() / 4;
     rows_[0] = terms[0];
     rows_[1] = terms[8];
-    if constexpr (kPacksBits<Epilogue>) {
+    if constexpr (WritesBits<Epilogue>) {
 #pragma unroll
       for (int j = 0; j < kColumns / 8; ++j) {
         const auto pair =
@@ -70,10 +63,13 @@ class TileWriter {
     }
   }
 
-  /// May hold chunks back if another tile follows, whose steps then call step().
-  __device__ __forceinline__ void write(const Sums<kColumns>& sums, Origin tile, bool is_last) {
+  /// If another tile follows, this may hold chunks back, and that tile's steps must call step().
+  __device__ __forceinline__ void write(Sums<kColumns>& sums, Origin tile, bool is_last) {
+    if constexpr (HasCorrection<Epilogue>) {
+      if (epilogue_.correction.is_active()) correct(sums);
+    }
     const Origin corner{tile.row + 16 * warp_, tile.column, tile.row_class};
-    if constexpr (kPacksBits<Epilogue>) {
+    if constexpr (WritesBits<Epilogue>) {
       write_bits(sums, corner);
     } else {
       visit_on_device(typename Epilogue::Outputs{}, product_.out.dtype,
@@ -81,15 +77,16 @@ class TileWriter {
     }
   }
 
-  /// Spreads the chunks that are held over the steps of K.
+  /// Stores the held chunks, spread evenly over the steps of K.
   __device__ __forceinline__ void step() {
     if constexpr (kMostHeld > 0) {
-      progress_ += (kMostHeld + 1) * HopperPlan::kBlockBytes;
+      progress_ += (kMostHeld + 1) * kBlockBytes;
 #pragma unroll 1
       for (; next_held_ > 0 && progress_ >= plan_.k_bytes; next_held_ >>= 1) {
         progress_ -= plan_.k_bytes;
         char* staging = free_staging();
-        // A count would become an index, and move the chunks to local memory.
+        // next_held_ is a mask, since the compiler would turn a count into an index, and so move
+        // the chunks to local memory.
 #pragma unroll
         for (int i = 0; i < kMostHeld; ++i) {
           if ((next_held_ >> (kMostHeld - 1 - i) & 1) == 0) continue;
@@ -105,18 +102,18 @@ class TileWriter {
     }
   }
 
-  /// Frees the chunks' registers where the compiler cannot tell that none is held, such as after a
-  /// tile's last step.
+  /// Tells the compiler that the registers of the held chunks are free, where it cannot see that
+  /// they have all been stored, such as after a tile's last step.
   __device__ __forceinline__ void hold_nothing() {
 #pragma unroll
     for (int i = 0; i < 16 * kMostHeld; ++i) asm volatile("" : "=r"(held_[i / 16].words[i % 16]));
   }
 
-  /// Staging must outlast the stores that read it.
+  /// A block must not end while TMA still reads its staging.
   __device__ void finish() const { ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>()); }
 
  private:
-  /// This thread's pairs of neighbours, in the order of the sums.
+  /// This thread's share of a chunk: pairs of neighbouring results, in the order of the sums.
   struct Chunk {
     uint32_t words[16];
   };
@@ -125,7 +122,17 @@ class TileWriter {
     return reinterpret_cast<const Pack<ColumnTerm, 2>*>(shared_.column_terms())[4 * j + lane() % 4];
   }
 
-  /// Each of the four lanes with the same two rows stores half of one.
+  __device__ __forceinline__ void correct(Sums<kColumns>& sums) const {
+    const uint32_t* rows = shared_.row_corrections() + 16 * warp_ + lane() / 4;
+    const uint32_t* columns = shared_.column_corrections() + lane() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i) {
+      sums[i] =
+          epilogue_.correction.apply(sums[i], rows[i / 2 % 2 * 8], columns[i / 4 * 8 + i % 2]);
+    }
+  }
+
+  /// Four lanes hold the same two rows, and each of them stores half of one row.
   __device__ __forceinline__ void write_bits(const Sums<kColumns>& sums, Origin corner) const {
     static_assert(kColumns % 32 == 0);
     constexpr int kWords = ceil_div(kColumns, 64);
@@ -270,14 +277,14 @@ class TileWriter {
   int buffer_ = 0;
 
   RowTerm rows_[2];
-  Pack<ColumnTerm, 2> columns_[kPacksBits<Epilogue> ? kColumns / 8 : 1];
+  Pack<ColumnTerm, 2> columns_[WritesBits<Epilogue> ? kColumns / 8 : 1];
 
   Chunk held_[larger(kMostHeld, 1)] = {};
-  int next_held_ = 0;  ///< One bit, the lowest for the last chunk; or none.
+  int next_held_ = 0;  ///< A bit for the chunk to store next (bit 0 is the last chunk), or 0.
   bool held_are_narrow_ = false;
   int held_byte_ = 0;
   int held_row_ = 0;
-  int progress_ = 0;  ///< Through K, in bytes times one more than the chunks held.
+  int progress_ = 0;  ///< The next chunk is due when this reaches plan_.k_bytes.
 };
 
 }  // namespace rabbet::detail::sm90

@@ -5,6 +5,8 @@
 #include <set>
 
 #include "harness.h"
+#include "ops/bits/product/kernels.h"
+#include "ops/quant/product/kernels.h"
 #include "ops/sparse/plan.h"
 
 namespace rabbet::detail {
@@ -14,7 +16,7 @@ constexpr DeviceCaps kH100{.cuda = true, .hopper = true, .sm_count = 132};
 
 void expect_within_limits(const ProductShape& shape, const HopperPlan& plan, int sm_count) {
   EXPECT_LE(plan.shared_bytes, HopperPlan::kMaxSharedBytes);
-  EXPECT_TRUE(has_hopper_kernel(shape.kind, plan.tile_columns));
+  EXPECT_TRUE(shape.traits.widths.contains(plan.tile_columns));
   EXPECT_GE(plan.stages, 2);
   EXPECT_LE(plan.stages, HopperPlan::kMaxStages);
   EXPECT_LE(plan.blocks * plan.shared_bytes, sm_count * HopperPlan::kMaxSharedBytes);
@@ -26,22 +28,22 @@ void expect_within_limits(const ProductShape& shape, const HopperPlan& plan, int
   EXPECT_GE(int64_t{plan.k_bytes} * plan.splits, shape.k_bytes);
   EXPECT_LE(plan.prefetched_bytes, shape.k_bytes);
   if (plan.splits > 1) {
-    EXPECT_EQ(plan.clusters, plan.units_down * plan.units_across);
+    EXPECT_EQ(plan.clusters, plan.units.down * plan.units.across);
     EXPECT_EQ(plan.sharing_blocks(), 1);
     EXPECT_LE(plan.tile_columns, HopperPlan::kWidestSplitTile);
   }
   EXPECT_EQ(plan.staging_offset % 1024, 0);
   EXPECT_EQ(plan.barriers_offset % 8, 0);
   // wgmma reads a whole tile of a from the last stage, however few rows were loaded.
-  EXPECT_LE((plan.stages - 1) * plan.stage_bytes() + plan.tile_rows() * HopperPlan::kBlockBytes,
+  EXPECT_LE((plan.stages - 1) * plan.stage_bytes() + plan.tile_rows() * kBlockBytes,
             plan.terms_offset);
 }
 
 void expect_each_tile_once(const ProductShape& shape, const HopperPlan& plan) {
   std::set<std::pair<int, int>> seen;
-  for (int unit = 0; unit < plan.units_down * plan.units_across; ++unit) {
+  for (int unit = 0; unit < plan.units.down * plan.units.across; ++unit) {
     for (int rank = 0; rank < plan.sharing_blocks(); ++rank) {
-      const auto [row, column, row_class] = plan.origin(unit, rank);
+      const auto [row, column, row_class] = plan.origin(AllTiles{}.place(plan.units, unit), rank);
       const bool is_last = row + plan.tile_rows() == shape.m;
       ASSERT_TRUE(row % plan.tile_rows() == 0 || (is_last && plan.splits == 1));
       ASSERT_EQ(column % plan.tile_columns, 0);
@@ -59,6 +61,7 @@ void expect_each_tile_once(const ProductShape& shape, const HopperPlan& plan) {
 }
 
 TEST(HopperPlans, CoverEachElementOnceWithinTheLimits) {
+  constexpr KernelTraits kTraits[] = {kInt8Traits, kFloat8Traits, kBitTraits};
   std::mt19937 engine(0);
   const auto size = [&](double most_bits) {
     return static_cast<int64_t>(std::exp2(std::uniform_real_distribution(0.0, most_bits)(engine)));
@@ -68,10 +71,10 @@ TEST(HopperPlans, CoverEachElementOnceWithinTheLimits) {
                              size(15),
                              size(21),
                              2 << trial % 3,
-                             trial % 2 == 0,
-                             static_cast<ProductKind>(trial / 3 % 3),
+                             kTraits[trial / 3 % 3],
                              trial % 7 == 0 ? 4 : 1,
-                             4 << trial / 9 % 3};
+                             4 << trial / 9 % 3,
+                             trial % 2 == 0};
     SCOPED_TRACE(testing::Message() << Dims({shape.m, shape.n, shape.k_bytes}));
     DeviceCaps caps = kH100;
     caps.sm_count = trial % 5 == 0 ? 15 : 132;

@@ -26,6 +26,9 @@ struct UnpackProblem {
   bool big_endian;
 };
 
+/// The Hopper kernel stores bits in whole words, and each width is compiled for three epilogues.
+inline constexpr KernelTraits kBitTraits{.widths = {32, 64, 128, 256}, .least_bytes_per_word = 2};
+
 using BitEpilogue = std::variant<DistanceEpilogue, ScaledDotEpilogue, ThresholdEpilogue>;
 
 RABBET_DECLARE_KERNELS(void pack(const PackProblem& problem, const Queue& queue);

@@ -54,7 +54,7 @@ struct DistanceEpilogue {
   }
 };
 
-/// out = fma(scale, the integer above, bias), in float32.
+/// out = fma(scale, what DistanceEpilogue gives, bias), in float32.
 struct ScaledDotEpilogue : DistanceEpilogue {
   using Outputs = TypeList<BFloat16, Float16, float, double>;
   struct alignas(16) ColumnTerm {
@@ -77,10 +77,9 @@ struct ScaledDotEpilogue : DistanceEpilogue {
   }
 };
 
-/// A bit for whether the integer above reaches the column's threshold, or with its flip falls
-/// short.
+/// A bit for whether what DistanceEpilogue gives reaches the column's threshold. A column's flip
+/// inverts its bits.
 struct ThresholdEpilogue : DistanceEpilogue {
-  using Outputs = TypeList<bool>;
   /// One word, because reading these from shared memory is much of the epilogue's time on a GPU.
   using ColumnTerm = uint32_t;
 
@@ -88,7 +87,7 @@ struct ThresholdEpilogue : DistanceEpilogue {
   PerIndex<uint8_t> flip;
 
   [[nodiscard]] RABBET_HOST_DEVICE ColumnTerm column(int64_t n) const {
-    // Past every dot product, and far from overflowing.
+    // This is beyond every dot product, and yet far from overflowing.
     constexpr int32_t kFar = 1 << 28;
     const int32_t bound = smaller(larger(threshold[n], -kFar), kFar) - DistanceEpilogue::column(n);
     // Adding 2^31 turns the margin's sign over.

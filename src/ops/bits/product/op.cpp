@@ -99,7 +99,7 @@ class Distances {
   template <class Epilogue>
   void choose(const Epilogue& epilogue, const TensorView& out) {
     epilogue_ = epilogue;
-    product_ = make_product<Epilogue>(frame_, ProductKind::kBits, a_, b_, frame_.rows_output(out));
+    product_ = make_product(frame_, kBitTraits, a_, b_, frame_.rows_output(out), epilogue);
   }
 
   Frame& frame_;

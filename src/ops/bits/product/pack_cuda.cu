@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-/// Turns bit i = element i into the wanted order, within each byte.
+/// Takes bits in the order of their elements, and puts each byte's into the wanted order.
 __device__ uint32_t in_order(uint32_t bits, bool big_endian) {
   return big_endian ? __byte_perm(__brev(bits), 0, 0x0123) : bits;
 }
@@ -44,7 +44,8 @@ __global__ void __launch_bounds__(kThreads) pack_columns_kernel(PackProblem prob
   uint32_t bits = 0;
 #pragma unroll
   for (int i = 0; i < 32; ++i) {
-    // Reading the last row again, where a branch would do, lets all the loads start together.
+    // Past the end the last row is read again. A branch would keep the loads from starting
+    // together.
     const Bits value = problem.x.row<Bits>(32 * word + smaller(i, count - 1))[column];
     bits |= uint32_t{problem.rule.positive(value)} << i;
   }

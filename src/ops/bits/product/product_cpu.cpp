@@ -93,7 +93,8 @@ struct BitKernel : ByteSums {
 }  // namespace
 
 void bit_product(const Product& product, const BitEpilogue& epilogue, const Queue& /*queue*/) {
-  std::visit([&](const auto& chosen) { CpuProduct<BitKernel>(product).run(chosen); }, epilogue);
+  std::visit([&](const auto& chosen) { CpuProduct<BitKernel>(product).run(AllTiles{}, chosen); },
+             epilogue);
 }
 
 }  // namespace rabbet::detail::RABBET_TARGET

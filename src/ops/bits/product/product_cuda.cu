@@ -24,7 +24,8 @@ void bit_product(const Product& product, const BitEpilogue& epilogue, const Queu
       return sm90::bit_product(product, epilogue, queue);
     }
   }
-  std::visit([&](const auto& chosen) { run_product<BitMma>(product, chosen, queue); }, epilogue);
+  std::visit([&](const auto& chosen) { run_product<BitMma>(product, AllTiles{}, chosen, queue); },
+             epilogue);
 }
 
 }  // namespace rabbet::detail::gpu

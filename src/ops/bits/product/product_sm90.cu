@@ -7,13 +7,16 @@ namespace {
 
 struct BitMma : IntegerMma {
   static constexpr char kWgmma[] = "k256.s32.b1.b1.and.popc";
-  static constexpr ProductKind kKind = ProductKind::kBits;
 };
 
 }  // namespace
 
 void bit_product(const Product& product, const BitEpilogue& epilogue, const Queue& queue) {
-  std::visit([&](const auto& chosen) { run_product<BitMma>(product, chosen, queue); }, epilogue);
+  std::visit(
+      [&](const auto& chosen) {
+        run_product<BitMma, kBitTraits>(product, AllTiles{}, NoHook{}, chosen, queue);
+      },
+      epilogue);
 }
 
 }  // namespace rabbet::detail::sm90

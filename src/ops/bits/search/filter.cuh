@@ -150,7 +150,8 @@ class Filter {
       if (takes) list[state.count + __popc(takers & ((1U << lane() % 4) - 1))] = key;
       state.count += __popc(takers);
 
-      // Scores up to the one taken wrap round to the largest differences.
+      // The chain's next best score is the least that is above the one taken. In unsigned
+      // arithmetic, the differences of all the others wrap round to huge numbers.
       const uint32_t passed = ~static_cast<uint32_t>(best);
       uint32_t gaps[2] = {kExcluded + passed, kExcluded + passed};
 #pragma unroll
@@ -162,7 +163,7 @@ class Filter {
     } while (__any_sync(kAllLanes, best < limits_[which] && !is_full(state.count, capacity)));
   }
 
-  /// Cuts the full lists down.
+  /// Cuts each full list down to its best keys, which also tightens its query's bound.
   __device__ __forceinline__ void make_room(const SearchProblem& problem, Key* lists) const {
     const unsigned full =
         __ballot_sync(kAllLanes, lane() < GpuSearchPlan::kWarpQueries &&

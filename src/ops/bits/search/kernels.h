@@ -18,7 +18,7 @@ struct SearchProblem {
   const uint8_t* mask;  ///< Null to keep every row.
   int k;
   Neighbors out;
-  int workers;  ///< One that has two lists for a query counts as two.
+  int workers;  ///< A worker that has two lists for a query counts as two.
   int capacity;
   Key* lists;      ///< [query][worker][capacity]
   int32_t* sizes;  ///< [query][worker]
@@ -37,7 +37,7 @@ struct SearchProblem {
 /// What a merge leaves for the next round.
 struct Standing {
   Key bound;
-  int32_t count;  ///< Of the query's best keys so far.
+  int32_t count;  ///< How many best keys the query has so far.
 };
 
 /// One scan on a GPU, and the merge after it.
@@ -46,10 +46,10 @@ struct SearchRound {
   int64_t first_tile;
   int64_t tiles;
   int64_t worker_step;  ///< From one of a worker's tiles to its next.
-  int workers;          ///< Those that have a tile.
-  int lists;            ///< Theirs, for each query.
+  int workers;          ///< The workers that have a tile in this round.
+  int lists;            ///< How many lists those workers have for each query.
   bool first;           ///< There are no standings yet.
-  bool seeds;
+  bool seeds;           ///< This is the seeding round; see GpuSearchPlan.
   bool last;
   Standing* standings;  ///< [query]
   Key* best;            ///< [query][k], in no order.
@@ -75,7 +75,7 @@ struct RescoreProblem {
     return id >= 0 && id < vector_count;
   }
 
-  /// From a query's candidates, of which the first k are sorted.
+  /// Writes one result from a query's candidates, of which the first k are sorted.
   RABBET_HOST_DEVICE void write(int64_t query, int64_t rank, const Scored* sorted) const {
     const Scored result = rank < candidate_count ? sorted[rank] : Scored::skipped();
     scores[query * k + rank] = result.score();

@@ -35,7 +35,7 @@ struct Neighbors {
   int32_t* distances;
   int64_t* ids;
 
-  /// From `count` sorted keys.
+  /// Writes one result from `count` sorted keys, or a filler if there are too few.
   RABBET_HOST_DEVICE void write(int64_t first_place, int rank, const Key* keys, int count) const {
     distances[first_place + rank] = rank < count ? distance_of(keys[rank]) : INT32_MAX;
     ids[first_place + rank] = rank < count ? id_of(keys[rank]) : -1;
@@ -57,7 +57,8 @@ struct TileOrder {
     return wrapped_sum(tile, step, count);
   }
 
-  /// The tile at a place in the cycle. By doubling, as the product may not fit in 64 bits.
+  /// The tile at a place in the cycle. It multiplies by doubling, as place * step may not fit in 64
+  /// bits.
   [[nodiscard]] RABBET_HOST_DEVICE int64_t at(int64_t place) const {
     int64_t tile = 0;
     for (TileOrder power = *this; place > 0; place /= 2, power.step = power.after(power.step)) {
@@ -92,7 +93,7 @@ struct alignas(16) Scored {
   }
 
  private:
-  /// Between a float's bits and an integer that falls as the float rises.
+  /// Turns a float's bits into an integer that falls as the float rises, and back again.
   RABBET_HOST_DEVICE static uint32_t reversed(uint32_t bits) {
     return bits >> 31 != 0 ? bits : bits ^ 0x7fffffff;
   }

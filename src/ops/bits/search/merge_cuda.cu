@@ -15,16 +15,16 @@ constexpr int kLeastThreads = 128;
 constexpr int kMostThreads = 1024;
 constexpr int kKeysEach = 4;
 
-/// So few keys are sorted sooner, by counting, than some of them can be selected.
+/// Up to this many keys, sorting all of them by counting is faster than selecting the best first.
 constexpr int kFewKeys = kLeastThreads;
 
 /// What the keys are cut down to while more are to come.
 RABBET_HOST_DEVICE int spare_keys(int k) { return larger(k + k / 8, kFewKeys); }
 
-/// Beside room for one pass.
+/// The keys that shared memory holds, apart from those that one pass over the lists adds.
 RABBET_HOST_DEVICE int held_keys(int k) { return 2 * spare_keys(k); }
 
-/// As WarpTeam.
+/// What WarpTeam in select.cuh is for a warp, for a whole block.
 struct BlockTeam {
   using WarpScan = cub::WarpScan<int>;
   struct Shared {
@@ -54,8 +54,9 @@ struct BlockTeam {
             : Census{});
   }
 
-  /// Where a member's `own` items go after the first `count`, which then has those of all. The
-  /// block must synchronise before the next call.
+  /// Reserves `own` places for this member after the first `count`, and returns where they start.
+  /// `count` grows by all that the members reserve. The block must synchronise before the next
+  /// call.
   __device__ int claim(int own, int& count) const {
     int before = 0;
     int in_warp = 0;

@@ -3,8 +3,9 @@
 // A panel holds the codes transposed, one to a lane, so that sums need no reduction across lanes.
 // Each instruction set has a Panel with:
 //
-//   prepare(query, bytes, to)   the query as add() reads it, kQueryGrowth times as long, over zeros
-//   fill(row, byte, piece)      takes a Piece of each of kPieceRows codes, from piece(i)
+//   prepare(query, bytes, to)   writes the query as add() reads it, kQueryGrowth times as long;
+//                               `to` holds zeros before
+//   fill(row, byte, slice)      takes one Slice, a vector of bytes, from each of kSliceRows codes
 //   add<n>(queries, ..., sums)  adds the distances of n queries, at most kQueries
 #pragma once
 
@@ -12,7 +13,7 @@
 
 namespace rabbet::detail::RABBET_TARGET {
 
-/// Of each row. Longer rows take several panels, so that one stays in L1.
+/// What a panel holds of each row. Longer rows take several panels, so that one stays in L1.
 inline constexpr int kPanelBytes = 256;
 
 /// Where add() starts from and what it writes. A step of 0 starts every query alike.
@@ -30,8 +31,8 @@ class Panel {
  public:
   static constexpr int kQueries = 6;
   static constexpr int kQueryGrowth = 2;
-  static constexpr int kPieceRows = 32;
-  using Piece = Vec<uint8_t, 16>;
+  static constexpr int kSliceRows = 32;
+  using Slice = Vec<uint8_t, 16>;
 
   static void prepare(const char* query, int64_t bytes, char* to) {
     for (int64_t i = 0; i < bytes; ++i) {
@@ -41,11 +42,11 @@ class Panel {
   }
 
   template <class Source>
-  void fill(int first_row, int first_byte, const Source& piece) {
+  void fill(int first_row, int first_byte, const Source& slice) {
     __m256i rows[16];
 #pragma GCC unroll 16
     for (int i = 0; i < 16; ++i) {
-      rows[i] = _mm256_set_m128i(bit_cast<__m128i>(piece(i + 16)), bit_cast<__m128i>(piece(i)));
+      rows[i] = _mm256_set_m128i(bit_cast<__m128i>(slice(i + 16)), bit_cast<__m128i>(slice(i)));
     }
     // Four perfect shuffles transpose 16 x 16 bytes, in each half.
 #pragma GCC unroll 4
@@ -62,8 +63,8 @@ class Panel {
 #pragma GCC unroll 16
     for (int64_t i = 0; i < 16; ++i) {
       const auto words = bit_cast<Words>(rows[i]);
-      nibbles_[2 * (first_byte + i)][first_row / kPieceRows] = words & 0x0f0f0f0f;
-      nibbles_[2 * (first_byte + i) + 1][first_row / kPieceRows] = words >> 4 & 0x0f0f0f0f;
+      nibbles_[2 * (first_byte + i)][first_row / kSliceRows] = words & 0x0f0f0f0f;
+      nibbles_[2 * (first_byte + i) + 1][first_row / kSliceRows] = words >> 4 & 0x0f0f0f0f;
     }
   }
 
@@ -85,7 +86,7 @@ class Panel {
                                   _mm256_extracti128_si256(low, 1),
                                   _mm256_extracti128_si256(high, 1)};
         for (int i = 0; i < 4; ++i) {
-          const int row = v * kPieceRows + 8 * i;
+          const int row = v * kSliceRows + 8 * i;
           store(sums.to[q].of + row, load<Words>(sums.from[int64_t{q} * sums.from_step].of + row) +
                                          bit_cast<Words>(_mm256_cvtepu16_epi32(eights[i])));
         }
@@ -94,7 +95,7 @@ class Panel {
   }
 
  private:
-  static constexpr int kVectors = kPanelRows / kPieceRows;
+  static constexpr int kVectors = kPanelRows / kSliceRows;
 
   /// Running sums are bytes, and are widened before they can wrap: the even and odd codes apart.
   static constexpr int kMostSteps = 255 / 4;
@@ -153,30 +154,30 @@ class Panel {
  public:
   static constexpr int kQueries = kVectorBytes == 64 ? 4 : 2;
   static constexpr int kQueryGrowth = 1;
-  static constexpr int kPieceRows = kLanes<uint32_t>;
-  using Piece = Vec<uint8_t>;
+  static constexpr int kSliceRows = kLanes<uint32_t>;
+  using Slice = Vec<uint8_t>;
 
   static void prepare(const char* query, int64_t bytes, char* to) {
     for (int64_t i = 0; i < bytes; ++i) to[i] = query[i];
   }
 
   template <class Source>
-  void fill(int first_row, int first_byte, const Source& piece) {
-    Words rows[kPieceRows];
+  void fill(int first_row, int first_byte, const Source& slice) {
+    Words rows[kSliceRows];
 #pragma GCC unroll 16
-    for (int i = 0; i < kPieceRows; ++i) rows[i] = bit_cast<Words>(piece(i));
+    for (int i = 0; i < kSliceRows; ++i) rows[i] = bit_cast<Words>(slice(i));
     transpose(rows);
 #pragma GCC unroll 16
-    for (int i = 0; i < kPieceRows; ++i)
-      words_[first_byte / 4 + i][first_row / kPieceRows] = rows[i];
+    for (int i = 0; i < kSliceRows; ++i)
+      words_[first_byte / 4 + i][first_row / kSliceRows] = rows[i];
   }
 
   template <int kCount>
   void add(const char* queries, int64_t pitch, int bytes, Sums sums) const {
     const int words = (bytes + 3) / 4;
-    for (int first_vector = 0; first_vector < kPanelRows / kPieceRows; first_vector += kVectors) {
+    for (int first_vector = 0; first_vector < kPanelRows / kSliceRows; first_vector += kVectors) {
       Words totals[kCount * kVectors];
-      const auto row_of = [&](int i) { return (first_vector + i % kVectors) * kPieceRows; };
+      const auto row_of = [&](int i) { return (first_vector + i % kVectors) * kSliceRows; };
 #pragma GCC unroll 16
       for (int i = 0; i < kCount * kVectors; ++i) {
         totals[i] = load<Words>(sums.from[int64_t{i / kVectors} * sums.from_step].of + row_of(i));
@@ -204,7 +205,7 @@ class Panel {
  private:
   static constexpr int kVectors = 4;
 
-  Words words_[kPanelBytes / 4][kPanelRows / kPieceRows];
+  Words words_[kPanelBytes / 4][kPanelRows / kSliceRows];
 };
 
 #endif

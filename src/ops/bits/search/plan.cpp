@@ -101,8 +101,9 @@ void schedule_rounds(const SearchShape& shape, int tile_rows, int sm_count, GpuS
     const auto wanted = larger<int64_t>(16384 / tile_rows, plan.workers);
     plan.seed_tiles = larger(smaller(wanted, tiles / 8), ceil_div(least_rows, tile_rows));
     const double ratio = static_cast<double>(tiles) / static_cast<double>(plan.seed_tiles);
-    // On sorted rows a seed of many tiles' keys lets kChainRows times too many through, so its own
-    // tiles are scanned first, alone.
+    // The seed sees one row of each chain, so on sorted rows its bound lets kChainRows times too
+    // many keys through. With a large k that is costly, and the seed's tiles get a round to
+    // themselves.
     if (least_rows > 4 * tile_rows && ratio >= 2) plan.round_ends[plan.rounds++] = plan.seed_tiles;
     const int rounds = count_rounds(shape, plan, sm_count, ratio);
     for (int round = 1; round < rounds; ++round) {

@@ -29,23 +29,23 @@ struct CpuSearchPlan {
   static constexpr int kPanelRows = 64;
 
   int group_queries;
-  int64_t batch_queries;  ///< Those that have lists at one time.
-  /// For each group. They take the tiles in turn, so that a mask which keeps one stretch of the
-  /// rows leaves work for all of them.
+  int64_t batch_queries;  ///< The queries that have lists at one time.
+  /// The workers of one group of queries. They take the tiles in turn, so that a mask which keeps
+  /// one stretch of the rows leaves work for all of them.
   int workers;
   int64_t tile_rows;
   int64_t worker_rows;  ///< The most that one worker scans.
-  int capacity;         ///< Of a list.
+  int capacity;         ///< The keys that a list can hold.
   int64_t query_bytes;  ///< Room for a query as the micro-kernel reads it.
 };
 
 CpuSearchPlan plan_cpu_search(const SearchShape& shape, int threads);
 
-/// The shared memory of the Hopper scan: stages of codes, then these.
+/// The shared memory of the Hopper scan: the stages of codes, and then the parts at these offsets.
 struct ScanLayout {
   static constexpr int kTileRows = 256;
   static constexpr int kStepQueries = 64;
-  static constexpr int kBlockBytes = 128;  ///< Of a row, in a stage.
+  static constexpr int kBlockBytes = 128;  ///< What a stage holds of each row.
   static constexpr int kStageBytes = kTileRows * kBlockBytes;
   /// A quarter of a tile's terms, padded so that the four start in different banks.
   static constexpr int kTermPitch = kTileRows / 4 + 4;
@@ -75,12 +75,12 @@ struct GpuSearchPlan {
 
   bool hopper;
   ScanLayout layout;
-  int group_queries;      ///< A block's on Hopper, and otherwise a warp's.
-  int64_t batch_queries;  ///< Those that have lists at one time.
-  int workers;            ///< For each group.
+  int group_queries;      ///< The queries of one block on Hopper, and otherwise of one warp.
+  int64_t batch_queries;  ///< The queries that have lists at one time.
+  int workers;            ///< The workers of one group of queries.
   /// 2 where a block's warpgroups have the same queries and take its tiles in turn; otherwise 1.
   int worker_lists = 1;
-  int capacity;  ///< Of a list.
+  int capacity;  ///< The keys that a list can hold.
   TileOrder order;
   int64_t seed_tiles;  ///< 0 when there are too few rows to seed from.
   int rounds;

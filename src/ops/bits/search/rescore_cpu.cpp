@@ -77,7 +77,7 @@ void rescore(const RescoreProblem& problem, const Queue& /*queue*/) {
   Interruption interruption;
   parallel_for(problem.queries.count * count, grain, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      // Often, since each row of a memory map may wait for a disk.
+      // This asks often, since each row of a memory map may wait for a disk.
       if (i % 64 == 0 && interruption.requested()) return;
       if (i + 2 < end) prefetch_row(problem, problem.candidates[i + 2]);
       const int64_t id = problem.candidates[i];

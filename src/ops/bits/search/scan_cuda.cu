@@ -17,7 +17,7 @@ constexpr int kStepBytes = 64;
 
 using WarpFilter = Filter<kTileRows / 64>;
 
-/// Ones in up to 16 of the `left` bytes.
+/// A piece whose first `left` bytes are all ones, and whose others are zeros.
 __device__ __forceinline__ uint4 first_bytes(int left) {
   const auto word = [&](int i) { return __funnelshift_lc(~0U, 0, larger(8 * left - 32 * i, 0)); };
   return {word(0), word(1), word(2), word(3)};
@@ -64,7 +64,7 @@ struct LaneQueries {
   }
 };
 
-/// load(j) gives the lane's piece of its code j, with anything past the row's end.
+/// load(j) gives the lane's piece of its code j. Bytes past the row's end may hold anything.
 template <class Load>
 __device__ __forceinline__ void add_step(WarpFilter::Scores& sums, const LaneQueries& queries,
                                          int byte, int left, const Load& load) {
@@ -90,7 +90,8 @@ __device__ __forceinline__ void add_tile(WarpFilter::Scores& sums, const LaneQue
                                          const Rows& all_codes, int64_t first_row) {
   const LaneRows codes(all_codes, first_row);
   const int length = all_codes.length;
-  // What follows from this would otherwise be kept across tiles, in more registers than sm_80 has.
+  // The empty asm stops the compiler from keeping what it derives from `own` from tile to tile,
+  // which would take more registers than sm_80 has.
   int own = threadIdx.x % 4 * 16;
   asm volatile("" : "+r"(own));
   int step = 0;
@@ -156,7 +157,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
     }
     WarpFilter filter(states, first_row);
     if (filter.finds_any(scores)) {
-      // Worked out before the loop, the list's address would not fit the registers of sm_80.
+      // The empty asm stops the compiler from working out the list's address before the loop, where
+      // sm_80 has no register to keep it in.
       int query = first_query;
       asm volatile("" : "+r"(query));
       filter.collect(scores, problem, problem.list(query, worker), round.seeds);

@@ -2,9 +2,9 @@
 // while tiles of 256 codes stream past, 128 bytes of each row to a stage. For a few queries that is
 // bound by reading the codes, and for many by the tensor cores.
 //
-// Warp 0       One thread waits on empty[s], then has TMA fill stage s.
-// Warps 1-3    Wait on full[s] and count the bits of its rows, so that the codes are read once.
-//              With a tile's last stage they leave its terms, and they arrive on counted[s].
+// Warp 0       One thread waits until a stage of the ring is empty, then has TMA fill it.
+// Warps 1-3    Count the bits of the rows in each full stage, so that the codes are read once. With
+//              a tile's last stage they leave its terms. Then the stage is prepared.
 // Warps 4-11   One or two warpgroups. For each 64 of their queries they run wgmma over the tile and
 //              filter the result. One has the tensor cores while the other filters. With few
 //              queries and short rows, two take the tiles in turn instead, each with lists of its
@@ -15,8 +15,8 @@
 // So a score costs one multiply-add, and half of a three-way minimum. TMA reads zeros past the
 // edges, which add to none of the three.
 #include "cuda/overlap.cuh"
+#include "cuda/ring.cuh"
 #include "cuda/shared_memory.cuh"
-#include "cuda/tma.cuh"
 #include "cuda/wgmma.cuh"
 #include "ops/bits/search/filter.cuh"
 
@@ -31,7 +31,6 @@ constexpr int kTileRows = ScanLayout::kTileRows;
 constexpr int kStepQueries = ScanLayout::kStepQueries;
 constexpr int kBlockBytes = ScanLayout::kBlockBytes;
 constexpr int kDepthBytes = 32;  ///< What one instruction takes of a row.
-constexpr int kGroupThreads = 4 * kWarpSize;
 constexpr int kCountingThreads = 3 * kWarpSize;
 static_assert(ScanLayout::kMostBytesInTurns == 2 * kDepthBytes);
 
@@ -51,22 +50,17 @@ struct Scan {
   int group_queries;
   int groups;
   int warpgroups;
-  /// Of a warpgroup, for each tile. Dividing for it on the GPU would move the whole loop out of
-  /// the uniform registers.
+  /// How many times a warpgroup multiplies each tile, by 64 queries at a time. Working this out on
+  /// the GPU takes a division, which would move the whole loop out of the uniform registers.
   int steps;
-  int span_bytes;  ///< A row, in whole stages.
+  int span_bytes;  ///< A row's length, rounded up to whole stages.
   /// What TMA writes of a row in a stage. It is slow to fill most of a wide box with zeros.
   int box_bytes;
 };
 
-/// A place in the ring of stages.
-struct Slot {
-  int stage = 0;
-  uint32_t parity = 0;
-};
-
-/// kDepth is the instructions that a row takes if it fits in a stage, and otherwise 0. With so few
-/// to a step, the loops of the general case would cost as much as the filter.
+/// If a row fits in one stage, kDepth is the number of wgmma instructions that it takes, and
+/// otherwise 0. For such short rows the loops of the general case would cost as much as the filter.
+/// With kTakesTurns, two warpgroups have the same queries and take the tiles in turn.
 template <int kDepth, bool kTakesTurns>
 class ScanBlock {
  public:
@@ -80,9 +74,8 @@ class ScanBlock {
   __device__ void set_up() const {
     const int thread = threadIdx.x;
     if (thread < scan_.layout.stages) {
-      ptx::mbarrier_init(full(thread), 1);
-      ptx::mbarrier_init(counted(thread), +kCountingThreads);
-      ptx::mbarrier_init(empty(thread), (kTakesTurns ? 1 : scan_.warpgroups) * kGroupThreads);
+      ring().set_up(thread, 1, (kTakesTurns ? 1 : scan_.warpgroups) * kWarpgroupThreads);
+      ptx::mbarrier_init(ring().prepared(thread), +kCountingThreads);
     } else if (thread == kWarpSize) {
       ptx::mbarrier_init(queries_full(), 1);
       prefetch_description(scan_.queries);
@@ -99,7 +92,7 @@ class ScanBlock {
   }
 
   __device__ void load() const {
-    expect(queries_full(), span() * scan_.group_queries);
+    expect_bytes(queries_full(), span() * scan_.group_queries);
     for (int byte = 0; byte < span(); byte += kBlockBytes) {
       for (int query = 0; query < scan_.group_queries; query += kStepQueries) {
         load_box(queries_at(byte, query), scan_.queries, byte, first_query_ + query, queries_full(),
@@ -108,10 +101,9 @@ class ScanBlock {
     }
     Slot slot;
     gpu::for_each_tile<int>(scan_.round, worker_, kTileRows, [&](int first_row, int) {
-      for (int byte = 0; byte < span(); byte += kBlockBytes, advance(slot)) {
-        wait(empty(slot.stage), slot.parity ^ 1);
-        expect(full(slot.stage), scan_.box_bytes * kTileRows);
-        load_box(codes_in(slot.stage), scan_.codes, byte, first_row, full(slot.stage), 1);
+      for (int byte = 0; byte < span(); byte += kBlockBytes, ring().advance(slot)) {
+        uint64_t* barrier = ring().start_filling(slot, scan_.box_bytes * kTileRows);
+        load_box(codes_in(slot.stage), scan_.codes, byte, first_row, barrier, 1);
       }
     });
   }
@@ -144,13 +136,13 @@ class ScanBlock {
         counts[i] = ahead[i] != 0 ? 0 : gpu::kExcluded / kChainRows;
       read_mask(next_row);
 #pragma unroll 1
-      for (int byte = 0; byte < span(); byte += kBlockBytes, advance(slot)) {
-        wait(full(slot.stage), slot.parity);
+      for (int byte = 0; byte < span(); byte += kBlockBytes, ring().advance(slot)) {
+        ring().await_full(slot);
         const auto add_row = [&](int i) {
           counts[i] += count_row(codes_in(slot.stage), row_of(i));
         };
-        // With turns these warps set the pace, so all their loads go first. Otherwise such a burst
-        // would hold up the warps that filter.
+        // When the warpgroups take turns, the counting warps are the slowest, so all their loads go
+        // first. At other times such a burst would hold up the warps that filter.
 #pragma unroll
         for (int i = 0; i < kRowsEach && kTakesTurns; ++i) add_row(i);
 #pragma unroll
@@ -161,7 +153,7 @@ class ScanBlock {
           terms_in(slot.stage, row / 2 % 4)[row / 8 * 2 + row % 2] =
               counts[i] * kChainRows + Filter::place_of(row);
         }
-        ptx::mbarrier_arrive(counted(slot.stage));
+        ptx::mbarrier_arrive(ring().prepared(slot.stage));
       }
     });
   }
@@ -176,8 +168,8 @@ class ScanBlock {
     Slot start;
     gpu::for_each_tile<int>(scan_.round, worker_, kTileRows, [&](int first_row, int) {
       skips = !skips;
-      if (kTakesTurns && skips) return advance(start);
-      if constexpr (kDepth > 0) wait(counted(start.stage), start.parity);
+      if (kTakesTurns && skips) return ring().advance(start);
+      if constexpr (kDepth > 0) wait(ring().prepared(start.stage), start.parity);
       Slot slot;
       int last_stage = 0;
       Terms terms;
@@ -201,13 +193,13 @@ class ScanBlock {
           filter.collect(scores, scan_.problem,
                          scan_.problem.list(first_query_ + query_of(query), list),
                          scan_.round.seeds);
-          // Loading them again leaves their registers to the call above.
+          // Loading the terms again lets the call above have their registers.
           load_terms(terms, last_stage);
         }
         query += step_stride();
         a += descriptor_step(step_stride() * kBlockBytes);
       }
-      ptx::mbarrier_arrive(empty(last_stage));
+      ptx::mbarrier_arrive(ring().empty(last_stage));
       start = slot;
     });
     for_own_queries(warp, [&](int query) {
@@ -221,7 +213,7 @@ class ScanBlock {
   static constexpr int kStageDepth = kDepth > 0 ? kDepth : kBlockBytes / kDepthBytes;
   using Terms = uint32_t[kTileRows / 4];
 
-  /// Within the group, from the index of its state.
+  /// The query that a state belongs to, counted within the block's group.
   __device__ static int query_of(int state) { return kTakesTurns ? state % kStepQueries : state; }
 
   /// Shares a warp's queries among its lanes.
@@ -247,17 +239,17 @@ class ScanBlock {
     });
   }
 
-  /// Starts 64 queries times a tile, moves `slot` past it, and returns its last stage. The
-  /// warpgroup's last step `frees` the others, so a tile need not fit in the ring if it has only
-  /// one.
+  /// Starts multiplying 64 queries by a tile, moves `slot` past the tile, and returns its last
+  /// stage. With `frees`, which is for the warpgroup's last 64 queries, the earlier stages are
+  /// freed on the way. So a tile need not fit in the ring if the warpgroup has no more than 64.
   __device__ __forceinline__ int start_product(Filter::Scores& sums, uint64_t a, Slot& slot,
                                                bool frees) const {
     int previous = 0;
 #pragma unroll 1
-    for (int byte = 0; byte < span(); byte += kBlockBytes, advance(slot)) {
+    for (int byte = 0; byte < span(); byte += kBlockBytes, ring().advance(slot)) {
       const uint64_t b = describe_operand(shared_address(shared_)) +
                          descriptor_step(slot.stage * ScanLayout::kStageBytes);
-      if constexpr (kDepth == 0) wait(counted(slot.stage), slot.parity);
+      if constexpr (kDepth == 0) wait(ring().prepared(slot.stage), slot.parity);
       wgmma_fence();
 #pragma unroll
       for (int i = 0; i < kStageDepth; ++i) {
@@ -266,7 +258,7 @@ class ScanBlock {
       wgmma_commit();
       if (byte > 0) {
         wgmma_wait<1>();
-        if (frees) ptx::mbarrier_arrive(empty(previous));
+        if (frees) ptx::mbarrier_arrive(ring().empty(previous));
       }
       previous = slot.stage;
       a += descriptor_step(scan_.group_queries * kBlockBytes);
@@ -300,14 +292,6 @@ class ScanBlock {
   /// What moves an operand's description on by so many bytes.
   __device__ static uint32_t descriptor_step(uint32_t bytes) { return bytes / 16; }
 
-  __device__ static void expect(uint64_t* barrier, int bytes) {
-    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, barrier,
-                                   bytes);
-  }
-  __device__ void advance(Slot& slot) const {
-    const bool wraps = slot.stage + 1 == scan_.layout.stages;
-    slot = {wraps ? 0 : slot.stage + 1, slot.parity ^ wraps};
-  }
   __device__ static int lane() { return threadIdx.x % kWarpSize; }
   __device__ int span() const { return kDepth > 0 ? kBlockBytes : scan_.span_bytes; }
   __device__ int step_stride() const { return scan_.warpgroups * kStepQueries; }
@@ -315,7 +299,7 @@ class ScanBlock {
   __device__ char* queries_at(int byte, int query) const {
     return shared_ + scan_.layout.queries_offset + byte * scan_.group_queries + query * kBlockBytes;
   }
-  /// Those of the lanes with this lane % 4, in the order of their scores.
+  /// The terms that the lanes with lane % 4 == quarter need, in the order of their scores.
   __device__ uint32_t* terms_in(int stage, int quarter) const {
     return reinterpret_cast<uint32_t*>(shared_ + scan_.layout.terms_offset) +
            (4 * stage + quarter) * ScanLayout::kTermPitch;
@@ -326,9 +310,7 @@ class ScanBlock {
   __device__ uint64_t* queries_full() const {
     return reinterpret_cast<uint64_t*>(shared_ + scan_.layout.barriers_offset);
   }
-  __device__ uint64_t* full(int stage) const { return queries_full() + 1 + 3 * stage; }
-  __device__ uint64_t* counted(int stage) const { return full(stage) + 1; }
-  __device__ uint64_t* empty(int stage) const { return full(stage) + 2; }
+  __device__ Ring<3> ring() const { return {queries_full() + 1, scan_.layout.stages}; }
 
   char* shared_;
   const Scan& scan_;
@@ -337,7 +319,7 @@ class ScanBlock {
 };
 
 template <int kDepth, bool kTakesTurns>
-__global__ void __launch_bounds__(3 * kGroupThreads, 1)
+__global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
     scan_kernel(const __grid_constant__ Scan scan) {
   // The swizzle repeats every 1024 bytes.
   extern __shared__ __align__(1024) char shared[];
@@ -385,7 +367,7 @@ void scan(const SearchProblem& problem, const SearchRound& round, const GpuSearc
                   .box_bytes = box_bytes};
   const int64_t depth = ceil_div(problem.codes.length, kDepthBytes);
   const gpu::Grid grid{.blocks = int64_t{scan.groups} * round.workers,
-                       .threads = (1 + scan.warpgroups) * kGroupThreads,
+                       .threads = (1 + scan.warpgroups) * kWarpgroupThreads,
                        .shared_bytes = plan.layout.shared_bytes};
   if (plan.worker_lists == 2) return launch<2, true>(scan, grid, queue);
   if (depth <= 2) return launch<2>(scan, grid, queue);

@@ -8,8 +8,8 @@
 namespace rabbet::detail::RABBET_TARGET {
 namespace {
 
-using Piece = Panel::Piece;
-constexpr int kPieceBytes = sizeof(Piece);
+using Slice = Panel::Slice;
+constexpr int kSliceBytes = sizeof(Slice);
 constexpr int kMostQueries = CpuSearchPlan::kMostGroupQueries;
 
 bool streams(const CpuSearchPlan& plan) { return plan.group_queries <= 4; }
@@ -113,7 +113,7 @@ class Task {
     }
   }
 
-  /// Where whole vectors would reach past the end of the codes.
+  /// For the last rows, where whole vectors would reach past the end of the codes.
   [[gnu::noinline]] void add_last_rows(const char* query, int64_t first_row,
                                        Distances& sums) const {
     for (int i = 0; i < smaller<int64_t>(codes_.count - first_row, kPanelRows); ++i) {
@@ -131,36 +131,37 @@ class Task {
   /// `ahead` is how far on the next panel's bytes lie.
   void fill(int64_t first_row, int64_t first_byte, int bytes, int64_t ahead) {
     const int64_t pitch = codes_.pitch_bytes;
-    for (int row = 0; row < kPanelRows; row += Panel::kPieceRows) {
-      for (int byte = 0; byte < bytes; byte += kPieceBytes) {
+    for (int row = 0; row < kPanelRows; row += Panel::kSliceRows) {
+      for (int byte = 0; byte < bytes; byte += kSliceBytes) {
         const int64_t offset = (first_row + row) * pitch + first_byte + byte;
-        const int length = smaller(bytes - byte, kPieceBytes);
-        if (offset + (Panel::kPieceRows - 1) * pitch + kPieceBytes > total_bytes()) {
+        const int length = smaller(bytes - byte, kSliceBytes);
+        if (offset + (Panel::kSliceRows - 1) * pitch + kSliceBytes > total_bytes()) {
           fill_from_last_rows(row, byte, offset, length, codes_.count - first_row - row);
           continue;
         }
-        const auto inside = first_bytes<Piece>(length);
+        const auto inside = first_bytes<Slice>(length);
         panel_.fill(row, byte, [&](int i) {
-          const char* piece = codes_.data + offset + i * pitch;
-          if (byte % 64 == 0) prefetch(piece, ahead);
-          return load<Piece>(piece) & inside;
+          const char* slice = codes_.data + offset + i * pitch;
+          if (byte % 64 == 0) prefetch(slice, ahead);
+          return load<Slice>(slice) & inside;
         });
       }
     }
   }
 
-  /// Where whole pieces would reach past the end of the codes.
+  /// For the last rows, where whole slices would reach past the end of the codes.
   [[gnu::noinline]] void fill_from_last_rows(int row, int byte, int64_t offset, int length,
                                              int64_t rows_left) {
-    Piece pieces[Panel::kPieceRows] = {};
-    for (int i = 0; i < smaller<int64_t>(rows_left, Panel::kPieceRows); ++i) {
-      std::memcpy(pieces + i, codes_.data + offset + i * codes_.pitch_bytes, length);
+    Slice slices[Panel::kSliceRows] = {};
+    for (int i = 0; i < smaller<int64_t>(rows_left, Panel::kSliceRows); ++i) {
+      std::memcpy(slices + i, codes_.data + offset + i * codes_.pitch_bytes, length);
     }
-    panel_.fill(row, byte, [&](int i) { return pieces[i]; });
+    panel_.fill(row, byte, [&](int i) { return slices[i]; });
   }
 
-  /// Queries from `query` on, kCount at a time and then fewer. With the rows' last bytes, which
-  /// `first_row` is -1 without, their distances are whole.
+  /// Compares the panel with the queries from `query` on, kCount at a time and then fewer. While
+  /// more bytes of these rows are to come, `first_row` is -1 and the distances are kept as partial
+  /// sums.
   template <int kCount>
   void compare(int query, int64_t byte, int bytes, const Distances& start, int64_t first_row) {
     for (; query + kCount <= query_count_; query += kCount) {

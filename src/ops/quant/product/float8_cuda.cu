@@ -43,7 +43,7 @@ void float8_product(const Product& product, const Float8Epilogue& epilogue, cons
     }
   }
   // The converted operands leave registers for a tile of only this width.
-  run_product<Float8Mma, 64>(product, epilogue, queue);
+  run_product<Float8Mma, 64>(product, AllTiles{}, epilogue, queue);
 }
 
 }  // namespace rabbet::detail::gpu

@@ -9,9 +9,8 @@
 
 namespace rabbet::detail {
 
-/// An int32 output takes the sum as it is.
-struct ScaledEpilogue {
-  using Outputs = TypeList<BFloat16, Float16, float, int32_t>;
+/// The terms and the last step of both epilogues below.
+struct ScalesAndBias {
   using RowTerm = float;
   struct ColumnTerm {
     float scale;
@@ -28,6 +27,35 @@ struct ScaledEpilogue {
   }
 
   template <class Out>
+  RABBET_HOST_DEVICE static Out scale(float sum, RowTerm row, ColumnTerm column) {
+    return static_cast<Out>(__builtin_fmaf(row, column.scale * sum, column.bias));
+  }
+};
+
+/// The sum of (a - zero_point) * b is the sum of a * b, less zero_point times the sum of b.
+struct ZeroPointCorrection {
+  Strided zero_points;  ///< int32, for each row; without data there is nothing to correct.
+  Strided column_sums;  ///< int32, for each column of b.
+
+  [[nodiscard]] RABBET_HOST_DEVICE bool is_active() const { return zero_points.data != nullptr; }
+  [[nodiscard]] RABBET_HOST_DEVICE uint32_t row(int64_t m) const {
+    return static_cast<const uint32_t*>(zero_points.data)[m * zero_points.stride];
+  }
+  [[nodiscard]] RABBET_HOST_DEVICE uint32_t column(int64_t n) const {
+    return static_cast<const uint32_t*>(column_sums.data)[n * column_sums.stride];
+  }
+  RABBET_HOST_DEVICE static uint32_t apply(uint32_t sum, uint32_t zero_point, uint32_t column_sum) {
+    return sum - zero_point * column_sum;
+  }
+};
+
+/// An int32 output takes the sum as it is.
+struct Int8Epilogue : ScalesAndBias {
+  using Outputs = TypeList<BFloat16, Float16, float, int32_t>;
+
+  ZeroPointCorrection correction = {};
+
+  template <class Out>
   [[nodiscard]] RABBET_HOST_DEVICE Out apply(int32_t sum, RowTerm row, ColumnTerm column) const {
     if constexpr (std::is_same_v<Out, int32_t>) {
       return sum;
@@ -35,21 +63,22 @@ struct ScaledEpilogue {
       return scale<Out>(static_cast<float>(sum), row, column);
     }
   }
-
-  template <class Out>
-  RABBET_HOST_DEVICE static Out scale(float sum, RowTerm row, ColumnTerm column) {
-    return static_cast<Out>(__builtin_fmaf(row, column.scale * sum, column.bias));
-  }
 };
 
 /// The sum's 32 bits are a float.
-struct Float8Epilogue : ScaledEpilogue {
+struct Float8Epilogue : ScalesAndBias {
   using Outputs = TypeList<BFloat16, Float16, float>;
 
   template <class Out>
   [[nodiscard]] RABBET_HOST_DEVICE Out apply(int32_t sum, RowTerm row, ColumnTerm column) const {
     return scale<Out>(bit_cast<float>(sum), row, column);
   }
+};
+
+/// Hopper's tensor cores keep only about 14 bits of a float8 sum, which a long sum of one sign
+/// outgrows. This hook moves the sum of each block of K to a true float32 total.
+struct Promotion {
+  RABBET_HOST_DEVICE static float add(float total, float sum) { return total + sum; }
 };
 
 }  // namespace rabbet::detail

@@ -52,10 +52,9 @@ class Operands {
 
   [[nodiscard]] const Rows& b() const { return b_; }
 
-  Product product(Frame& frame, const TensorView& out, bool has_factors) const {
-    const ProductKind kind = a_.dtype == DType::kInt8 ? ProductKind::kInt8 : ProductKind::kFloat8;
-    return make_product<ScaledEpilogue>(frame, kind, a_, b_, frame.rows_output(out), has_factors,
-                                        classes_);
+  Product product(Frame& frame, const KernelTraits& traits, const TensorView& out,
+                  const ProductEpilogue auto& epilogue) const {
+    return make_product(frame, traits, a_, b_, frame.rows_output(out), epilogue, classes_);
   }
 
  private:
@@ -81,16 +80,23 @@ size_t size_or_run(const ScaledMmArgs& args, const Context* ctx) {
   // Shifted rows are multiplied by zeros past their ends, and a float8 NaN there would spread.
   const bool is_int8 = args.a.dtype == DType::kInt8;
   const Operands operands(frame, args.a, args.b, is_int8 && (!args.zero_point || args.b_colsum));
-  const ScaledEpilogue epilogue{stage(frame, args.scale_a),
-                                stage(frame, args.scale_b),
-                                {args.bias ? frame.strided_input(*args.bias) : Strided{}, 0}};
+  const ScalesAndBias scales{stage(frame, args.scale_a),
+                             stage(frame, args.scale_b),
+                             {args.bias ? frame.strided_input(*args.bias) : Strided{}, 0}};
+  if (!is_int8) {
+    const Float8Epilogue epilogue{scales};
+    const Product product = operands.product(frame, kFloat8Traits, args.out, epilogue);
+    return frame.run([&](const Queue& queue) {
+      RABBET_KERNEL(queue.caps, float8_product)(product, epilogue, queue);
+    });
+  }
 
-  // sum (a - z) b = sum a b - z sum b. The product reads both factors from memory, so a launch
-  // before it supplies whichever the caller did not.
-  Strided zero_points;
-  Strided column_sums;
+  // The correction reads the zero points and the sums of b from memory, so a launch before the
+  // product supplies whichever the caller did not.
+  Int8Epilogue epilogue{scales};
   RowSumsProblem missing{operands.b(), nullptr, nullptr, 0};
   if (args.zero_point) {
+    auto& [zero_points, column_sums] = epilogue.correction;
     if (const auto* view = std::get_if<TensorView>(&*args.zero_point)) {
       zero_points = frame.strided_input(*view);
     } else {
@@ -102,12 +108,9 @@ size_t size_or_run(const ScaledMmArgs& args, const Context* ctx) {
     column_sums = args.b_colsum ? frame.strided_input(*args.b_colsum)
                                 : Strided{missing.sums, DType::kInt32, 1};
   }
-  Product product = operands.product(frame, args.out, args.zero_point.has_value());
-  product.row_factors = zero_points;
-  product.column_factors = column_sums;
+  const Product product = operands.product(frame, kInt8Traits, args.out, epilogue);
 
   return frame.run([&](const Queue& queue) {
-    if (!is_int8) return RABBET_KERNEL(queue.caps, float8_product)(product, {epilogue}, queue);
     if (missing.sums == nullptr) missing.b.count = 0;
     if (missing.sums != nullptr || missing.constant != nullptr) {
       RABBET_KERNEL(queue.caps, int8_row_sums)(missing, queue);
@@ -124,9 +127,11 @@ size_t size_or_run(const IntMmArgs& args, const Context* ctx) {
 
   Frame frame(kOp, args.a.device, ctx);
   if (args.out.numel() == 0) return frame.run([](const Queue&) {});
-  const Product product = Operands(frame, args.a, args.b, true).product(frame, args.out, false);
+  const Int8Epilogue epilogue{};
+  const Product product =
+      Operands(frame, args.a, args.b, true).product(frame, kInt8Traits, args.out, epilogue);
   return frame.run([&](const Queue& queue) {
-    RABBET_KERNEL(queue.caps, int8_product)(product, ScaledEpilogue{}, queue);
+    RABBET_KERNEL(queue.caps, int8_product)(product, epilogue, queue);
   });
 }
 

@@ -68,8 +68,8 @@ struct MatrixTile {
 
 }  // namespace
 
-void int8_product(const Product& product, const ScaledEpilogue& epilogue) {
-  CpuProduct<Int8Kernel, MatrixTile>(product).run(epilogue);
+void int8_product(const Product& product, const Int8Epilogue& epilogue) {
+  CpuProduct<Int8Kernel, MatrixTile>(product).run(AllTiles{}, epilogue);
 }
 
 }  // namespace rabbet::detail::amx

@@ -102,17 +102,17 @@ struct Float8Kernel {
 
 void float8_product(const Product& product, const Float8Epilogue& epilogue,
                     const Queue& /*queue*/) {
-  CpuProduct<Float8Kernel>(product).run(epilogue);
+  CpuProduct<Float8Kernel>(product).run(AllTiles{}, epilogue);
 }
 
-void int8_product(const Product& product, const ScaledEpilogue& epilogue,
+void int8_product(const Product& product, const Int8Epilogue& epilogue,
                   [[maybe_unused]] const Queue& queue) {
 #ifdef __AVX512VNNI__
   if (queue.caps.isa == Isa::amx && product.a.count > kStreamedRows) {
     return amx::int8_product(product, epilogue);
   }
 #endif
-  CpuProduct<Int8Kernel>(product).run(epilogue);
+  CpuProduct<Int8Kernel>(product).run(AllTiles{}, epilogue);
 }
 
 void int8_row_sums(const RowSumsProblem& problem, const Queue& /*queue*/) {

@@ -8,7 +8,6 @@ namespace {
 
 struct Int8Mma : IntegerMma {
   static constexpr char kWgmma[] = "k32.s32.s8.s8";
-  static constexpr ProductKind kKind = ProductKind::kInt8;
 };
 
 constexpr int kThreads = 256;
@@ -39,9 +38,9 @@ void shift_copies(const Product& product, const Queue& queue) {
 
 }  // namespace
 
-void int8_product(const Product& product, const ScaledEpilogue& epilogue, const Queue& queue) {
+void int8_product(const Product& product, const Int8Epilogue& epilogue, const Queue& queue) {
   if (product.plan.hopper.classes > 1) shift_copies(product, queue);
-  run_product<Int8Mma>(product, epilogue, queue);
+  run_product<Int8Mma, kInt8Traits>(product, AllTiles{}, NoHook{}, epilogue, queue);
 }
 
 }  // namespace rabbet::detail::sm90
