@@ -32,6 +32,9 @@ dispatch_modes = _find("torch._C", "_len_torch_dispatch_stack", _perhaps)
 jit_tracing = _find("torch._C", "_is_tracing", _perhaps)
 functorch_transform = _find("torch._C", "_functorch.peek_interpreter_stack", _perhaps)
 """Gives None outside torch.func's transforms."""
+in_func_transform = _find("torch._C", "_are_functorch_transforms_active", _perhaps)
+"""Unlike `functorch_transform`, Dynamo traces this one."""
+_func_transforms = _find("torch._C", "_functorch.get_interpreter_stack", None)
 
 # What Inductor's generated code allocates with, in a third of torch.empty's time. Without them C++
 # calls `tensors.empty`.
@@ -45,6 +48,13 @@ forward_mode = vars(torch.autograd.forward_ad), "_current_level"
 
 def may_have_tangents() -> bool:
     return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+
+
+def is_functionalizing() -> bool:
+    """Whether torch.func.functionalize is among the transforms around the caller."""
+    return _func_transforms is None or any(
+        transform.key().name == "Functionalize" for transform in _func_transforms() or ()
+    )
 
 
 def version_of(tensor: Tensor) -> object:

@@ -1,5 +1,6 @@
 """Runs calibration batches through a model to find how large its activations get."""
 
+import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
+
+from rabbet.nn import _swap
 
 _OP = "rabbet.hf.quantize_model"
 
@@ -48,6 +51,29 @@ def output_peaks(
     return peaks
 
 
+@contextlib.contextmanager
+def watching_hooks(modules: Iterable[torch.nn.Module]) -> Iterator[set[torch.nn.Module]]:
+    """Collects the modules that have their own `forward`, or hooks that change their results."""
+    altered = set()
+    plain = {}
+
+    def before(module: Any, inputs: tuple[Tensor, ...]) -> None:
+        plain[module] = type(module).forward(module, inputs[0].to(module.weight.device))
+
+    def after(module: torch.nn.Module, _inputs: Any, output: Tensor) -> None:
+        if not torch.equal(output, plain.pop(module).to(output.device)):
+            altered.add(module)
+
+    with contextlib.ExitStack() as hooks:
+        for module in modules:
+            if _swap.has_own_forward(module):
+                altered.add(module)
+            elif _swap.has_forward_hooks(module):
+                hooks.enter_context(module.register_forward_pre_hook(before, prepend=True))
+                hooks.enter_context(module.register_forward_hook(after))
+        yield altered
+
+
 def _checked_batches(model: Any, calibration: Iterable[Any]) -> Iterator[Tensor]:
     # On a GPU, an index past the end of an embedding would take the whole CUDA context with it.
     embedding = model.get_input_embeddings().weight
@@ -55,7 +81,7 @@ def _checked_batches(model: Any, calibration: Iterable[Any]) -> Iterator[Tensor]
     for index, batch in enumerate(tqdm(calibration, desc="Calibrating", unit="batch")):
         what = f"{_OP}: batch {index} of calibration"
         try:
-            ids = batch if isinstance(batch, Tensor) else torch.tensor(batch)
+            ids = batch if isinstance(batch, Tensor) else torch.tensor(batch, device="cpu")
         except (TypeError, ValueError, RuntimeError, KeyError) as error:
             raise TypeError(
                 f"{what} is a {type(batch).__name__} that makes no tensor; expected input_ids, "

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from rabbet.hf import _plugin
+from rabbet.hf._folder import unfinished_save
 
 _OP = "rabbet.hf.load_w8a8"
 
@@ -32,7 +33,8 @@ def load_w8a8(name_or_folder: str | os.PathLike[str], **from_pretrained_argument
 
     No float weights are allocated for those layers. Weights are symmetric int8, by channel or by
     tensor. Activations are int8, symmetric or not, and dynamic by token or static by tensor. Any
-    other scheme, a missing or misshapen tensor and a cut-off file are a `ValueError` that names it.
+    other scheme, a missing or misshapen tensor, an unusable scale and a cut-off file are a
+    `ValueError` that names it.
 
     Args:
         name_or_folder: A folder, or a model's name on the Hugging Face hub.
@@ -50,13 +52,19 @@ def load_w8a8(name_or_folder: str | os.PathLike[str], **from_pretrained_argument
     old_spelling = arguments.pop("torch_dtype", None)
     dtype = arguments.pop("dtype", None) or old_spelling or "auto"
 
+    subfolder = Path(location.get("subfolder") or "")
+    if unfinished := unfinished_save(source / subfolder):
+        location["subfolder"] = str(subfolder / unfinished)
+
     config = copy.deepcopy(arguments.pop("config", None) or source)
     if not isinstance(config, transformers.PreTrainedConfig):
         _check_has_config(Path(config), location.get("subfolder", ""))
         config, arguments = transformers.AutoConfig.from_pretrained(
             config, return_unused_kwargs=True, **location, **arguments
         )
-    config.quantization_config = _plugin.request(getattr(config, "quantization_config", None))
+    config.quantization_config = _plugin.request(
+        getattr(config, "quantization_config", None), arguments.get("key_mapping")
+    )
     if dtype == "auto":
         # Left to itself, transformers would go by the first float tensor, which may be a scale.
         dtype = config.dtype or torch.float32

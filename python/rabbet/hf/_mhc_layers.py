@@ -42,7 +42,8 @@ class Glm5NextTextDecoderLayer(modeling_glm5_next.Glm5NextTextDecoderLayer):
         *gates, u = self.attn_hc(hidden_states)
         kwargs.update(hidden_states=self.input_layernorm(u), attention_mask=attention_mask)
         if self.block_type == "linear_attention":
-            # Later versions of transformers call it `cache` throughout.
+            # Some versions of transformers give this layer its cache under another name than the
+            # attention takes.
             if "past_key_values" in kwargs:
                 kwargs["cache_params"] = kwargs.pop("past_key_values")
             f, indices = self.self_attn(**kwargs), None

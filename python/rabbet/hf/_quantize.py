@@ -1,7 +1,6 @@
 """Replaces a model's float linear layers with int8 ones."""
 
 import numbers
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -10,12 +9,20 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
-from rabbet.hf._calibrate import output_peaks
-from rabbet.hf._layers import FloatLinear, is_plain_linear, tied_modules, weight_by_output
-from rabbet.hf._readers import read_directly
+from rabbet._core.warn import warn
+from rabbet.hf._calibrate import output_peaks, watching_hooks
+from rabbet.hf._layers import (
+    FloatLinear,
+    base_layers,
+    is_plain_linear,
+    tied_modules,
+    weight_by_output,
+)
+from rabbet.hf._save import keep_wrapper_in_pickles
 from rabbet.hf._smooth import Fold, find_folds
-from rabbet.nn import Int8Linear
+from rabbet.nn import Int8Linear, _swap
 from rabbet.nn._int8_linear import MAX_IN_FEATURES
+from rabbet.nn._readers import read_directly
 
 _OP = "rabbet.hf.quantize_model"
 
@@ -31,7 +38,9 @@ def quantize_model(
 ) -> Model:
     """Replace each `torch.nn.Linear` and GPT-2 `Conv1D` with an `Int8Linear`, in place.
 
-    Layers with tied weights stay float. After an error the model is as it was.
+    A new layer takes over the old one's hooks and attributes. Layers with tied weights and peft's
+    adapters stay float. So does, with a warning, a layer that has a `forward` set on the instance,
+    or an adapter other than plain LoRA. After an error the model is as it was.
 
     Args:
         model: In memory, on any device.
@@ -47,15 +56,17 @@ def quantize_model(
     _check_arguments(model, calibration, alpha)
     skip = _checked_skip(skip)
     layers = _choose_layers(model, skip)
-    if read := read_directly(model, layers):
-        warnings.warn(
+    if readers := read_directly(model, layers, unchanged=("device", "shape")):
+        read = sorted(set(map(_skip_entry, readers)))
+        warn(
             f"{_OP}: {type(model).__name__} has code that reads the weight of {', '.join(read)} "
             "without calling the layer, and in int8 that fails or gives wrong results; expected "
             f"skip={(*skip, *read)}, unless that code never runs.",
-            stacklevel=2,
         )
 
     with torch.no_grad():
+        for layer in layers.values():
+            _swap.refresh_weights(layer)
         folds = [] if calibration is None else _plan_smoothing(model, calibration, float(alpha))
         factors_by_reader = {reader: factors for fold, factors in folds for reader in fold.readers}
         replacements = {
@@ -70,7 +81,9 @@ def quantize_model(
         for skipped, factors in factors_by_reader.items():
             weight_by_output(skipped).mul_(factors)
         for name, replacement in replacements.items():
+            _swap.hand_over(layers[name], replacement)
             model.set_submodule(name, replacement)
+    keep_wrapper_in_pickles(model)
     return model
 
 
@@ -105,12 +118,23 @@ def _checked_skip(skip: Any) -> list[str]:
     return entries
 
 
+def _skip_entry(name: str) -> str:
+    """The end of a layer's name: its last part, with the one before it if that is an index."""
+    parts = name.split(".")
+    return ".".join(parts[-2:] if parts[-1].isdigit() else parts[-1:])
+
+
 def _choose_layers(model: torch.nn.Module, skip: list[str]) -> dict[str, FloatLinear]:
     tied = tied_modules(model)
     endings = tuple(f".{entry.removeprefix('.')}" for entry in skip)
-    layers = {}
-    for name, module in model.named_modules():
-        if not is_plain_linear(module) or module in tied or f".{name}".endswith(endings):
+    layers, kept = {}, []
+    for name, module, adapter_allows in base_layers(model):
+        # peft moves a layer one level down, and `skip` goes by the name that it had.
+        names = (name, name.replace(".base_layer", ""))
+        if module in tied or any(f".{each}".endswith(endings) for each in names):
+            continue
+        if not adapter_allows or _swap.has_own_forward(module):
+            kept.append(name)
             continue
         weight = weight_by_output(module)
         if not weight.is_floating_point() or weight.element_size() == 1:
@@ -124,22 +148,39 @@ def _choose_layers(model: torch.nn.Module, skip: list[str]) -> dict[str, FloatLi
                 f"{MAX_IN_FEATURES}, or the layer in skip."
             )
         layers[name] = module
+    _swap.warn_left_alone(
+        _OP,
+        kept,
+        "a forward set on the instance, or an adapter other than plain LoRA, may need the float "
+        "weight. Add it after quantising, merge the adapter first, or put the layer in skip",
+    )
     return layers
 
 
 def _plan_smoothing(
     model: torch.nn.Module, calibration: Iterable[Any], alpha: float
 ) -> list[tuple[Fold, Tensor]]:
+    if hasattr(model, "get_base_model"):
+        model = model.get_base_model()  # type: ignore[operator]
     folds = find_folds(model) if isinstance(model, PreTrainedModel) else {}
     if not folds:
-        warnings.warn(
+        warn(
             f"{_OP}: calibration is not used, as {type(model).__name__} is not a transformers "
             "model with float Llama or GPT-2 blocks. It is quantised without SmoothQuant.",
-            stacklevel=3,
         )
         return []
-    peaks = output_peaks(model, {name: fold.norm for name, fold in folds.items()}, calibration)
-    return [(folds[name], folds[name].factors(peak, alpha)) for name, peak in peaks.items()]
+    parts = [part for fold in folds.values() for part in (fold.norm, *fold.readers)]
+    with watching_hooks(parts) as altered:
+        peaks = output_peaks(model, {name: fold.norm for name, fold in folds.items()}, calibration)
+    unsafe = [name for name, f in folds.items() if not altered.isdisjoint([f.norm, *f.readers])]
+    _swap.warn_left_alone(
+        _OP,
+        unsafe,
+        "SmoothQuant would change the values that a hook or a forward of its own works on, in the "
+        "norm or in a layer that reads it. Those layers are quantised without it",
+    )
+    safe = {name: peak for name, peak in peaks.items() if name not in unsafe}
+    return [(folds[name], folds[name].factors(peak, alpha)) for name, peak in safe.items()]
 
 
 def _quantize_layer(name: str, layer: FloatLinear, factors: Tensor | None) -> Int8Linear:
@@ -149,4 +190,4 @@ def _quantize_layer(name: str, layer: FloatLinear, factors: Tensor | None) -> In
         raise ValueError(
             f"{_OP}: model has NaN or infinity in {name}.weight; expected finite weights."
         )
-    return result.train(layer.training)
+    return result

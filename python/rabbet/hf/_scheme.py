@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -27,23 +28,42 @@ class Activations:
 
 @dataclasses.dataclass(frozen=True)
 class Scheme:
+    """Which layers a config quantises, and how."""
+
     targets: dict[str, Activations]
     ignore: list[str]
 
-    def activations(self, name: str, layer: FloatLinear) -> Activations | None:
-        """Those of the most specific target that takes the layer; `None` if it stays float."""
+    def activations(
+        self, names: list[str], layer: FloatLinear, is_float: bool
+    ) -> Activations | None:
+        """How the layer quantises its input, or `None` if the config leaves the layer float.
+
+        Args:
+            names: Each name that the config may use for the layer: the model's, and stored ones.
+            is_float: Whether its stored weight is float. That decides when the config quantises
+                the layer under one name and not under another.
+        """
         # Conv1D is stored as a Linear is, and goes by that name too.
         classes = {"Linear", *(base.__name__ for base in type(layer).__mro__)}
 
-        def matches(entries: list[str]) -> list[str]:
+        def matches(entries: Iterable[str], names: list[str]) -> list[str]:
+            """In compressed-tensors' order: names, patterns, then classes, each kind sorted."""
+            entries = sorted(entries)
+            patterns = (entry for entry in entries if entry.startswith("re:"))
             return [
-                *(entry for entry in entries if entry == name),
-                *(e for e in entries if e.startswith("re:") and re.match(e[3:], name)),
+                *(entry for entry in entries if entry in names),
+                *(entry for entry in patterns if any(re.match(entry[3:], n) for n in names)),
                 *(entry for entry in entries if entry in classes),
             ]
 
-        targets = matches(list(self.targets))
-        return self.targets[targets[0]] if targets and not matches(self.ignore) else None
+        chosen = [n for n in names if matches(self.targets, [n]) and not matches(self.ignore, [n])]
+        if not chosen or (is_float and chosen != names):
+            return None
+        return self.targets[matches(self.targets, chosen)[0]]
+
+    def layer_names(self) -> set[str]:
+        """The entries that may be names of layers."""
+        return {entry for entry in (*self.targets, *self.ignore) if not entry.startswith("re:")}
 
 
 def read_scheme(config: Any) -> Scheme:

@@ -14,12 +14,15 @@ from rabbet.hf._layers import FloatLinear, is_plain_linear, tied_modules, weight
 
 @dataclasses.dataclass(frozen=True)
 class _Block:
+    """A kind of block: its parts' class names, and the layers that read each of its norms."""
+
     part_classes: dict[str, str]
     readers_by_norm: dict[str, tuple[str, ...]]
 
 
-# Known by class, since the same attribute names also occur where the identity fails: Gemma's norm
-# multiplies by 1 + weight, and Cohere's feeds the MLP as well as the attention.
+# Blocks are recognised by class, since the same attribute names also occur where smoothing would
+# change the result: Gemma's norm multiplies by 1 + weight, and Cohere's feeds the MLP as well as
+# the attention.
 _BLOCKS = {
     "transformers.models.llama.modeling_llama.LlamaDecoderLayer": _Block(
         {
@@ -82,7 +85,11 @@ def find_folds(model: torch.nn.Module) -> dict[str, Fold]:
             norm = module.get_submodule(norm_name)
             parts = [module.get_submodule(reader) for reader in reader_names]
             readers = tuple(filter(is_plain_linear, parts))
-            has_gain = getattr(norm, "weight", None) is not None
-            if has_gain and len(readers) == len(parts) and tied.isdisjoint([norm, *readers]):
+            # Smoothing writes to the weights, so they must not be computed, as pruned ones are.
+            writable = all(
+                isinstance(getattr(part, "weight", None), torch.nn.Parameter)
+                for part in (norm, *readers)
+            )
+            if writable and len(readers) == len(parts) and tied.isdisjoint([norm, *readers]):
                 folds[f"{name}.{norm_name}"] = Fold(norm, readers)
     return folds

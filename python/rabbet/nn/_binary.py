@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 from rabbet import bits
+from rabbet._torch import gradients
+from rabbet.nn import _stored
+from rabbet.nn._autograd import RowWise, is_jit_tracing, needs_autograd, run, zero_with_derivative
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _MAX_IN_FEATURES = 2**24
@@ -30,7 +33,7 @@ def add_bias(sums: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _linear(x: Tensor, weight: Tensor, k: int, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """From packed operands: the sums rounded to `dtype`, and then `add_bias`."""
+    """The product of packed operands, rounded to `dtype`, with the bias added after that."""
     if x.dim() == 1:
         return _linear(x[None], weight, k, bias, dtype)[0].clone()
     if bias is not None and bias.dtype == dtype == torch.float32:
@@ -41,15 +44,34 @@ def _linear(x: Tensor, weight: Tensor, k: int, bias: Tensor | None, dtype: torch
 
 
 def _signs(values: Tensor, dtype: torch.dtype) -> Tensor:
-    signs: Tensor = bits.unpack(bits.pack(values), values.shape[-1], dtype)
-    return signs
+    one = torch.ones((), dtype=dtype, device=values.device)
+    return torch.where(values > 0, one, -one)
 
 
-class _StraightThrough(torch.autograd.Function):
+def _differentiable_signs(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """The signs, with the estimator's derivative: 1 where the magnitude is at most 1, else 0."""
+    passed = torch.where(values.abs() <= 1, values, 0)
+    return _signs(values, dtype) + zero_with_derivative(passed).to(dtype)
+
+
+def _binary_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _linear(bits.pack(x), bits.pack(weight), weight.shape[1], bias, x.dtype)
+
+
+def _zeros_with_derivatives(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # float32 holds every sum, and so keeps this copy of the result finite.
+    wide = torch.promote_types(x.dtype, torch.float32)
+    with torch.autocast(x.device.type, enabled=False):
+        sums = _differentiable_signs(x, wide) @ _differentiable_signs(weight, wide).T
+    return zero_with_derivative(sums if bias is None else sums + bias)
+
+
+class _StraightThrough(RowWise):
+    forward = staticmethod(_binary_linear)
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return _linear(bits.pack(x), bits.pack(weight), weight.shape[1], bias, x.dtype)
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:2])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
@@ -57,14 +79,42 @@ class _StraightThrough(torch.autograd.Function):
         rows = math.prod(x.shape[:-1])
         grad_rows = grad.reshape(rows, weight.shape[0])
         grad_x = grad_weight = grad_bias = None
+        # Grad mode is on here only if this gradient may be differentiated in turn.
+        signs = _differentiable_signs if torch.is_grad_enabled() else _signs
         if ctx.needs_input_grad[0]:
-            grad_x = torch.where(x.abs() <= 1, grad @ _signs(weight, grad.dtype), 0)
+            grad_x = torch.where(x.abs() <= 1, grad @ signs(weight, grad.dtype), 0)
         if ctx.needs_input_grad[1]:
-            x_signs = _signs(x, grad.dtype).reshape(rows, weight.shape[1])
+            x_signs = signs(x, grad.dtype).reshape(rows, weight.shape[1])
             grad_weight = torch.where(weight.abs() <= 1, grad_rows.T @ x_signs, 0)
         if ctx.needs_input_grad[2]:
             grad_bias = grad_rows.sum(0)
         return grad_x, grad_weight, grad_bias
+
+
+def _frozen_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    threshold: Tensor | None,
+    flip: Tensor | None,
+    k: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    packed = bits.pack(x) if x.is_floating_point() else x
+    if threshold is None:
+        return _linear(packed, weight, k, bias, dtype)
+    signs: Tensor = bits.matmul_packed(packed, weight, k, threshold=threshold, flip=flip)
+    return signs
+
+
+class _Frozen(RowWise):
+    """`_frozen_linear` for `vmap`. Its arguments are detached, so it has no backward pass."""
+
+    forward = staticmethod(_frozen_linear)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.mark_non_differentiable(output)
 
 
 class BinaryLinear(torch.nn.Module):
@@ -116,9 +166,10 @@ class BinaryLinear(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         _check_input("rabbet.nn.BinaryLinear", x, self.in_features)
-        apply: Any = _StraightThrough.apply
-        y: Tensor = apply(x, self.weight, self.bias)
-        return y
+        arguments = x, self.weight, self.bias
+        if needs_autograd(*arguments):
+            return run(_StraightThrough, _binary_linear, _zeros_with_derivatives, *arguments)
+        return _binary_linear(*arguments)
 
     def extra_repr(self) -> str:
         return (
@@ -129,6 +180,8 @@ class BinaryLinear(torch.nn.Module):
 
 class FrozenBinaryLinear(torch.nn.Module):
     """A `BinaryLinear` for inference, as `freeze_binary` makes it.
+
+    It gives no gradient, and warns if its input asks for one.
 
     Attributes:
         weight: The packed signs, uint8 [out_features, ceil(in_features / 8)].
@@ -155,27 +208,46 @@ class FrozenBinaryLinear(torch.nn.Module):
         self.register_buffer("bias", None if layer.bias is None else layer.bias.detach())
         self.register_buffer("threshold", None)
         self.register_buffer("flip", None)
-        # Empty, and there to follow .to(dtype).
+        # This empty tensor records the module's float dtype, through .to(dtype) too.
         self.register_buffer("_like", layer.weight.new_empty(0), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         op = "rabbet.nn.FrozenBinaryLinear"
         if not self.takes_bits:
             _check_input(op, x, self.in_features)
-        packed = x if self.takes_bits else bits.pack(x)
-        if self.threshold is None:
-            dtype = self._like.dtype if self.takes_bits else x.dtype
-            return _linear(packed, self.weight, self.in_features, self.bias, dtype)
+        elif x.is_floating_point():
+            raise TypeError(f"{op}: x has dtype {x.dtype}; expected the previous layer's uint8.")
         # With a third axis, BatchNorm1d would have normalised along the second.
-        if x.dim() != 2:
+        if self.threshold is not None and x.dim() != 2:
             raise ValueError(
                 f"{op}: x has shape {tuple(x.shape)}; expected (batch, {self.in_features}), since "
                 "a batch norm is folded into this layer."
             )
-        signs: Tensor = bits.matmul_packed(
-            packed, self.weight, self.in_features, threshold=self.threshold, flip=self.flip
-        )
-        return signs
+        bias, dtype = self.bias, self._like.dtype if self.takes_bits else x.dtype
+        arguments = x, self.weight, bias, self.threshold, self.flip, self.in_features, dtype
+        if needs_autograd(x, bias):
+            gradients.refuse_tangents(op, x, bias)
+            gradients.warn_if_needed(op, x, bias)
+            # TorchScript cannot save a graph that calls back into Python.
+            if not is_jit_tracing():
+                return run(_Frozen, _frozen_linear, None, *arguments)
+        return _frozen_linear(*arguments)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        op = "rabbet.nn.FrozenBinaryLinear.load_state_dict"
+        tensors = _stored.incoming(self, state_dict, prefix)
+        _stored.check_integers(op, prefix, self, tensors)
+        if (weight := tensors.get("weight")) is not None and not weight.is_meta:
+            # The product counts the spare bits of each row's last byte too.
+            used = bits.pack(torch.ones(self.in_features, device=weight.device))[-1:]
+            if (weight[:, -1:].to(torch.uint8) & ~used).any():
+                raise ValueError(
+                    f"{op}: {prefix}weight has bits set past its {self.in_features} features; "
+                    "expected the weight of a layer with as many."
+                )
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:
         return (

@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import BatchNorm1d, Module, Sequential
 
+from rabbet.nn import _swap
 from rabbet.nn._binary import BinaryLinear, FrozenBinaryLinear, add_bias
+from rabbet.nn._readers import read_directly
+
+_OP = "rabbet.nn.freeze_binary"
 
 
 def freeze_binary(model: Module) -> Module:
@@ -18,41 +22,63 @@ def freeze_binary(model: Module) -> Module:
     becomes an `nn.Identity`; bits then pass from one layer to the next, and the input must be 2-D.
     The thresholds are exact for the model's present device and dtype.
 
-    A norm without running statistics stays as it is. So does a layer or norm with forward hooks or
-    a `forward` of its own, since what those do cannot be kept.
+    A norm without running statistics is not folded, nor one with forward hooks or a `forward` of
+    its own. A layer stays a `BinaryLinear`, with a warning, if other code may use its float weight:
+    forward hooks, a `forward` of its own, a module around it, or accelerate's offloading.
     """
     if not isinstance(model, Module):
         raise TypeError(
-            f"rabbet.nn.freeze_binary: model is of type {type(model).__name__}; expected a "
-            "torch.nn.Module."
+            f"{_OP}: model is of type {type(model).__name__}; expected a torch.nn.Module."
         )
     with torch.no_grad():
         # The holder lets the model itself be replaced, like any child.
         holder = Sequential(copy.deepcopy(model)).eval()
+        kept = _layers_to_keep(holder[0])
         for module in list(holder.modules()):
-            _freeze_children(module)
+            _freeze_children(module, set(kept.values()))
+    _swap.warn_left_alone(
+        _OP,
+        kept,
+        "a layer keeps its float weight if it has forward hooks or a forward of its own, if a "
+        "module around it reads that weight, or if it is offloaded. The outputs are still right",
+    )
     return holder[0].eval().requires_grad_(False)
 
 
-def _runs_as(module: Module | None, kind: type[Module]) -> bool:
-    return isinstance(module, kind) and getattr(module.forward, "__func__", None) is kind.forward
+def _layers_to_keep(model: Module) -> dict[str, Module]:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    layers = {name: m for name, m in modules.items() if isinstance(m, BinaryLinear)}
+    read = read_directly(model, filter(None, layers), unchanged=("device",))
+    dispatched = any(map(_swap.is_dispatched, modules.values()))
+    return {
+        name: layer
+        for name, layer in layers.items()
+        if name in read
+        or not _is_plain(layer, BinaryLinear)
+        or (dispatched and layer.weight.is_meta)
+    }
 
 
-def _is_plain(module: Module | None, kind: type[Module]) -> bool:
+def _runs_as(module: Any, kind: type[Module]) -> bool:
     return (
-        module is not None
-        and _runs_as(module, kind)
-        and not (module._forward_hooks or module._forward_pre_hooks)
+        isinstance(module, kind)
+        and type(module).forward is kind.forward
+        and not _swap.has_own_forward(module)
     )
 
 
-def _freeze_children(parent: Module) -> None:
-    # Not named_children(), which would skip a module's second use. Each use is frozen apart, since
-    # only one of them may be folded.
+def _is_plain(module: Any, kind: type[Module]) -> bool:
+    return _runs_as(module, kind) and not _swap.has_forward_hooks(module)
+
+
+def _freeze_children(parent: Module, kept: set[Module]) -> None:
+    # named_children() would skip a module's second use. Each use is frozen separately, since a norm
+    # may be folded into only one of them.
     children: dict[str, Any] = parent._modules
     for name, child in children.items():
-        if _is_plain(child, BinaryLinear):
+        if isinstance(child, BinaryLinear) and child not in kept:
             children[name] = FrozenBinaryLinear(child)
+            _swap.hand_over(child, children[name])
     if not _runs_as(parent, Sequential):
         return
     names = list(children)
@@ -72,13 +98,14 @@ def _can_fold(layer: Any, norm: Any, following: Any) -> bool:
         _is_plain(layer, FrozenBinaryLinear)
         and _is_plain(norm, BatchNorm1d)
         and _is_plain(following, FrozenBinaryLinear)
+        and not _swap.is_dispatched(norm)
         and norm.running_mean is not None
         and layer.out_features == norm.num_features == following.in_features > 0
     )
 
 
 def _find_thresholds(layer: FrozenBinaryLinear, norm: BatchNorm1d) -> tuple[Tensor, Tensor]:
-    """For each output, the least sum whose sign after the norm is not the lowest sum's; and that.
+    """For each output, the sum at which the norm's sign changes, and whether it is + below that.
 
     A closed formula would round differently from the norm near 0, so the norm itself is run. Each
     of its steps is monotonic, roundings included, so the sign changes at most once and bisection

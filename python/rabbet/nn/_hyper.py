@@ -22,7 +22,7 @@ def _check_sizes(module: nn.Module, hidden_size: int, n: int) -> None:
 
 
 def _check_streams(module: "HyperConnection | HyperHead", x: Tensor) -> None:
-    """The operator takes its sizes from x, and so would blame the weight."""
+    """Name x in the error. The operator takes its sizes from x, and would blame the weight."""
     name = f"rabbet.nn.{type(module).__name__}"
     if not isinstance(x, Tensor):
         raise TypeError(f"{name}: x is of type {type(x).__name__}; expected a tensor.")
@@ -40,6 +40,7 @@ def _initialise(weight: Tensor, bias: Tensor, scale: Tensor) -> None:
 
 
 def _suited_to(x: Tensor, *parameters: Tensor) -> list[Tensor]:
+    """The parameters in a dtype that the operators take beside x: its own, or float32."""
     return [p if p.dtype in (torch.float32, x.dtype) else p.float() for p in parameters]
 
 

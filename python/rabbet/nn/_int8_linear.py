@@ -8,6 +8,17 @@ import torch
 from torch import Tensor
 
 from rabbet import quant
+from rabbet._torch import gradients, private
+from rabbet.nn import _stored
+from rabbet.nn._adapters import guard_merging
+from rabbet.nn._autograd import (
+    RowWise,
+    detached,
+    is_jit_tracing,
+    needs_autograd,
+    run,
+    zero_with_derivative,
+)
 
 _NAME = "rabbet.nn.Int8Linear"
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -16,11 +27,112 @@ _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
 MAX_IN_FEATURES = 131_071
 
 
+def _linear(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    input_scale: Tensor | None,
+    input_zero_point: Tensor | None,
+    weight_sums: Tensor | None,
+    symmetric: bool,
+) -> Tensor:
+    q, scale, zero_point = quant.quantize(
+        x,
+        input_scale,
+        None if input_zero_point is None else input_zero_point.int(),
+        symmetric=symmetric,
+    )
+    if input_scale is not None:
+        # Rounding with a fixed scale hides NaN and infinity. Adding 0 times each row's sum turns
+        # the scale of such a row into NaN, as a computed scale would be.
+        scale = scale.add(x.sum(-1, keepdim=True, dtype=torch.float32), alpha=0)
+    wide = x.dtype == torch.float64
+    out: Tensor = quant.scaled_mm(
+        q,
+        weight.T,
+        scale,
+        weight_scale,
+        torch.float32 if wide else x.dtype,
+        bias,
+        zero_point=zero_point,
+        b_colsum=weight_sums,
+    )
+    return out.double() if wide else out
+
+
+def _dequantize(weight: Tensor, weight_scale: Tensor, dtype: torch.dtype) -> Tensor:
+    if private.in_func_transform():
+        # vmap may have given only the scales a batch axis, which rules out working in place.
+        return (weight.to(dtype) * weight_scale).to(dtype)
+    return weight.to(dtype).mul_(weight_scale)
+
+
+class _StraightThrough(RowWise):
+    """`_linear`, with the gradients that it would have if the input were not rounded."""
+
+    forward = staticmethod(_linear)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        weights = inputs[1:3]
+        ctx.unsaved = ()
+        # Autograd refuses to save the tensors of a layer that was made in inference mode.
+        if not torch.compiler.is_compiling() and any(t.is_inference() for t in weights):
+            ctx.unsaved = weights
+        else:
+            ctx.save_for_backward(*weights)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, weight_scale = ctx.unsaved or ctx.saved_tensors
+        grad_x = grad_bias = None
+        if ctx.needs_input_grad[0]:
+            grad_x = grad @ _dequantize(weight, weight_scale, grad.dtype)
+        if ctx.needs_input_grad[3]:
+            grad_bias = grad.flatten(0, -2).sum(0)
+        return grad_x, None, None, grad_bias, None, None, None, None
+
+
+def _zeros_with_derivatives(
+    x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, *_others: Any
+) -> Tensor:
+    zeros = zero_with_derivative(x) @ _dequantize(weight, weight_scale, x.dtype).T
+    return zeros if bias is None else zeros + zero_with_derivative(bias)
+
+
+def _differentiable(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    input_scale: Tensor | None,
+    *others: Any,
+) -> Tensor:
+    gradients.refuse_tangents(f"{_NAME}, as a function of its scales", weight_scale, input_scale)
+    gradients.warn_if_needed(f"{_NAME}, as a function of its scales,", weight_scale, input_scale)
+    weight_scale, input_scale = weight_scale.detach(), detached(input_scale)
+    arguments = x, weight, weight_scale, bias, input_scale, *others
+    if is_jit_tracing():
+        # TorchScript cannot save a graph that calls back into Python.
+        gradients.warn_if_needed(f"{_NAME}, under torch.jit.trace,", x, bias)
+        return _linear(*map(detached, arguments))
+    return run(_StraightThrough, _linear, _zeros_with_derivatives, *arguments)
+
+
+def _version(tensor: Tensor) -> object:
+    """A count of the writes to a tensor, which PyTorch does not keep in inference mode."""
+    return None if tensor.is_inference() else private.version_of(tensor)
+
+
 class Int8Linear(torch.nn.Module):
-    """`x @ weight.T + bias` on integer units, for inference.
+    """`x @ weight.T + bias`, with the product computed in int8.
 
     Each token of the input [..., in_features] is quantised as it comes. The result has the input's
-    dtype and no gradient; a float64 one is computed in float32. A call never waits for the device.
+    dtype; a float64 one is computed in float32. A call never waits for the device.
+
+    The input's gradient is `grad @ dequantize()`, as if the input were not rounded, so what comes
+    before the layer or beside it can be trained. The weight and the scales get none.
 
     A new layer holds zeros: fill it with `load_state_dict`, or make one with `from_float`.
     `.to(dtype)`, `.half()` and the like convert the bias alone.
@@ -38,7 +150,6 @@ class Int8Linear(torch.nn.Module):
     bias: Tensor | None
     input_scale: Tensor | None
     input_zero_point: Tensor | None
-    _weight_sums: Tensor | None
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         for name, size in (("in_features", in_features), ("out_features", out_features)):
@@ -59,7 +170,6 @@ class Int8Linear(torch.nn.Module):
         self.register_buffer("bias", torch.zeros(out_features) if bias else None)
         self.register_buffer("input_scale", None)
         self.register_buffer("input_zero_point", None)
-        self.register_buffer("_weight_sums", None, persistent=False)
 
     @classmethod
     def from_float(cls, linear: torch.nn.Linear) -> Self:
@@ -84,10 +194,27 @@ class Int8Linear(torch.nn.Module):
         layer.bias = None if bias is None else bias.detach().clone()
         return layer
 
+    def dequantize(self) -> Tensor:
+        """The float32 weight that the layer stands for, [out_features, in_features]."""
+        return _dequantize(self.weight, self.weight_scale.detach(), torch.float32)
+
+    @property
+    def W_q(self) -> Tensor:  # noqa: N802
+        """`weight`, under the name that tells peft to call `dequantize`, as DoRA needs."""
+        return self.weight
+
     def _sum_weights(self) -> None:
-        """Keep the sums that a zero point needs, which saves each call a pass over the weights."""
+        """Keep the sums that a zero point needs, which saves each call a pass over the weights.
+
+        They are kept on the weight tensor, so that they are never used with another one.
+        """
         if not self._symmetric:
-            self._weight_sums = self.weight.sum(1, dtype=torch.int32)
+            sums = self.weight.sum(1, dtype=torch.int32)
+            vars(self.weight)["_rabbet_sums"] = sums, _version(self.weight)
+
+    def _weight_sums_if_current(self) -> Tensor | None:
+        sums, version = getattr(self.weight, "_rabbet_sums", (None, None))
+        return sums if torch.compiler.is_compiling() or version == _version(self.weight) else None
 
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor):
@@ -98,28 +225,16 @@ class Int8Linear(torch.nn.Module):
             raise ValueError(
                 f"{_NAME}: x has shape {tuple(x.shape)}; expected (..., {self.in_features})."
             )
-        weight, static_zero_point = self.weight, self.input_zero_point
+        weight, weight_scale, bias = self.weight, self.weight_scale, self.bias
         if x.device != weight.device:
             raise ValueError(f"{_NAME}: x is on {x.device}; expected the layer's {weight.device}.")
-        q, scale, zero_point = quant.quantize(
-            x[None] if x.ndim == 1 else x,
-            self.input_scale,
-            None if static_zero_point is None else static_zero_point.int(),
-            symmetric=self._symmetric,
-        )
-        wide = x.dtype == torch.float64
-        out: Tensor = quant.scaled_mm(
-            q,
-            weight.T,
-            scale,
-            self.weight_scale,
-            torch.float32 if wide else x.dtype,
-            self.bias,
-            zero_point=zero_point,
-            b_colsum=self._weight_sums,
-        )
-        if wide:
-            out = out.double()
+        rows, input_scale = x[None] if x.ndim == 1 else x, self.input_scale
+        sums = None if self._symmetric else self._weight_sums_if_current()
+        others = self.input_zero_point, sums, self._symmetric
+        if needs_autograd(x, weight_scale, bias, input_scale):
+            out = _differentiable(rows, weight, weight_scale, bias, input_scale, *others)
+        else:
+            out = _linear(rows, weight, weight_scale, bias, input_scale, *others)
         return out[0] if x.ndim == 1 else out
 
     def extra_repr(self) -> str:
@@ -139,7 +254,15 @@ class Int8Linear(torch.nn.Module):
             return tensor.to(result.device)
 
         super()._apply(keep_dtype, recurse)  # type: ignore[no-untyped-call, unused-ignore]
+        self._sum_weights()
         return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call, unused-ignore]
+        # In its old format, torch.load fills the tensors only after this call.
+        vars(self.weight).pop("_rabbet_sums", None)
+        if not private.is_loading_old_format():
+            self._sum_weights()
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
@@ -151,5 +274,11 @@ class Int8Linear(torch.nn.Module):
                 f"{_NAME}.load_state_dict: {prefix}weight has dtype {weight.dtype}; expected "
                 "int8. Quantise a float layer with from_float."
             )
+        tensors = _stored.incoming(self, state_dict, prefix)
+        _stored.check_integers(f"{_NAME}.load_state_dict", prefix, self, tensors)
+        _stored.check_scales(f"{_NAME}.load_state_dict", prefix, tensors)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self._sum_weights()
+
+
+guard_merging(Int8Linear)

@@ -147,6 +147,7 @@ def hooked(module):
     ],
     ids=["no-statistics", "other-axis", "hooked-norm", "hooked-layer", "own-forward", "no-chain"],
 )
+@pytest.mark.filterwarnings("ignore:rabbet.nn.freeze_binary leaves")
 def test_what_cannot_be_folded_stays(device, build, shape):
     model = build(BinaryLinear(8, 8), BinaryLinear(8, 8, bias=True)).to(device).eval()
     frozen, x = freeze_binary(model), torch.randn(shape, device=device)
@@ -179,6 +180,22 @@ def test_a_frozen_model_is_saved_loaded_and_converted(device):
     file.seek(0)
     assert_identical(torch.load(file, weights_only=False)(x), frozen(x))
     assert frozen.double()(x.double()).dtype == torch.float64
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("weight", lambda weight: weight | 255, "bits set past its 37 features"),
+        ("weight", lambda weight: weight / 255, "values that torch.uint8 cannot hold"),
+        ("threshold", lambda threshold: threshold + 0.5, "values that torch.int32 cannot hold"),
+    ],
+)
+def test_a_damaged_frozen_state_is_refused(device, name, damage, message):
+    layer = freeze_binary(network(device))[0]
+    before = copy.deepcopy(layer.state_dict())
+    with pytest.raises(ValueError, match=f"load_state_dict: {name} has {message}"):
+        layer.load_state_dict(before | {name: damage(before[name])})
+    assert_identical(layer.state_dict(), before)
 
 
 @pytest.mark.filterwarnings("ignore:.*should not be instantiated")

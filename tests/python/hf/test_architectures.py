@@ -66,6 +66,14 @@ def test_float_experts_and_routers_are_ignored_by_their_stored_names(
     assert sorted(ignore) == sorted(["lm_head", *expected])
 
 
+@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+def test_save_pretrained_warns_of_what_transformers_misreads(tmp_path, family):
+    model = quantize_model(build(family))
+    with pytest.warns(UserWarning, match=r"misread this folder.*load_w8a8"):
+        model.save_pretrained(tmp_path)
+    assert_equal(logits(load_w8a8(tmp_path)), logits(model))
+
+
 def test_int8_experts_are_refused_by_name(tmp_path):
     save_w8a8(quantize_model(build("qwen3_moe")), tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
@@ -110,3 +118,26 @@ def test_a_model_that_expects_int8_weights_gets_no_warning():
         quantize_model(model)
     assert "encoder.block.0.layer.1.DenseReluDense.wo" in int8_names(model)
     assert model(IDS, decoder_input_ids=IDS).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("spelling", ["stored", "patterns", "in memory"])
+def test_a_config_may_name_layers_as_they_are_stored(tmp_path, spelling):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
+    vision = transformers.CLIPVisionConfig(**sizes, num_attention_heads=2, image_size=32)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=make("llama").config)
+    model = transformers.LlavaForConditionalGeneration(config).eval()
+    quantize_model(model.model.language_model)
+    save_w8a8(model, tmp_path)
+
+    fields = json.loads((tmp_path / "config.json").read_bytes())
+    both = fields["quantization_config"]["ignore"]
+    in_memory = [name for name in both if name in dict(model.named_modules())]
+    fields["quantization_config"]["ignore"] = {
+        "stored": sorted(set(both) - set(in_memory)),
+        "patterns": ["re:vision_tower", "re:multi_modal_projector", "re:.*lm_head"],
+        "in memory": in_memory,
+    }[spelling]
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    loaded = load_w8a8(tmp_path)
+    assert int8_names(loaded) == int8_names(model)
+    assert_equal(loaded.state_dict(), model.state_dict())

@@ -1,13 +1,17 @@
+import copy
 import json
+import os
 import pathlib
+import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rabbet.hf import load_w8a8, quantize_model, save_w8a8
-from tiny_models import IDS, assert_equal, int8_names, logits, make
+from tiny_models import IDS, assert_equal, int8_names, logits, make, relative_error
 
 LAYER = "transformer.h.1.mlp.c_proj"
 
@@ -207,3 +211,112 @@ def test_a_damaged_file_is_named(tmp_path, pattern, damage):
         (ValueError, OSError), match="model.safetensors" if no_weights else file.name
     ):
         load_w8a8(tmp_path)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 0, 1e300, 1e-300])
+def test_an_unusable_scale_is_named(saved, value):
+    tensors = load_file(saved / "model.safetensors")
+    scale = tensors[f"{LAYER}.weight_scale"] = tensors[f"{LAYER}.weight_scale"].double()
+    scale[3] = value
+    save_file({key: tensor.clone() for key, tensor in tensors.items()}, saved / "model.safetensors")
+    with pytest.raises(ValueError, match=f"load_w8a8: {LAYER}.weight_scale is .* in row 3"):
+        load_w8a8(saved)
+
+
+def test_a_zero_scale_is_saved_and_loaded_only_for_a_row_of_zeros(saved):
+    model = load_w8a8(saved)
+    model.get_submodule(LAYER).weight_scale[3] = 0
+    with pytest.raises(ValueError, match=f"save_w8a8: {LAYER}.weight_scale is 0.0 in row 3"):
+        save_w8a8(model, saved)
+    model.get_submodule(LAYER).weight[3] = 0
+    save_w8a8(model, saved)
+    assert_equal(logits(load_w8a8(saved)), logits(model))
+
+
+def killed_saves(model, folder, copies, **options):
+    """Copies of the folder as a kill would leave it, before each change of a name in it."""
+    states, busy = [], []
+
+    def after_a_copy(function):
+        def call(*args, **kwargs):
+            if not busy:
+                busy.append(True)
+                states.append(shutil.copytree(folder, copies / str(len(states))))
+                busy.clear()
+            return function(*args, **kwargs)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("rename", "replace", "link", "unlink", "rmdir"):
+            patch.setattr(os, name, after_a_copy(getattr(os, name)))
+        save_w8a8(model, folder, **options)
+    return states
+
+
+def test_a_killed_save_leaves_a_whole_model_and_the_next_leaves_nothing_else(tmp_path):
+    models = [
+        quantize_model(make("llama", num_hidden_layers=1, rms_norm_eps=e)) for e in (0.1, 0.2, 0.3)
+    ]
+    for index, model in enumerate(models):
+        model.model.norm.weight.data.fill_(index + 1)
+    expected = [logits(model) for model in models]
+
+    def found(state):
+        actual = logits(load_w8a8(state))
+        return [torch.equal(actual, each) for each in expected].index(True)
+
+    save_w8a8(models[0], tmp_path / "model")
+    states = killed_saves(models[1], tmp_path / "model", tmp_path / "once", max_shard_size=25000)
+    versions = [found(state) for state in states]
+    assert versions == sorted(versions)
+    assert set(versions) == {0, 1}
+
+    torn = next(state for state in states if not (state / "config.json").exists())
+    again = killed_saves(models[2], torn, tmp_path / "twice")
+    assert {found(state) for state in again} == {1, 2}
+    for state in states:
+        (state / ".saving-0ld_name").mkdir()
+        save_w8a8(models[2], state)
+        assert set(contents(state)) == {
+            "config.json",
+            "generation_config.json",
+            "model.safetensors",
+        }
+
+
+def test_saving_needs_no_hard_links(saved, monkeypatch):
+    def refuse(*_):
+        raise PermissionError("no links")
+
+    monkeypatch.setattr(os, "link", refuse)
+    model = quantize_model(make("llama"))
+    save_w8a8(model, saved)
+    assert_equal(logits(load_w8a8(saved)), logits(model))
+
+
+@pytest.mark.filterwarnings("error:rabbet")
+def test_save_pretrained_writes_the_same_folder(tmp_path):
+    model = quantize_model(make("llama"))
+    save_w8a8(model, tmp_path / "ours")
+    copy.deepcopy(model).save_pretrained(save_directory=tmp_path / "theirs")
+    assert contents(tmp_path / "theirs") == contents(tmp_path / "ours")
+    assert not hasattr(model.config, "quantization_config")
+
+    quantize_model(load_w8a8(tmp_path / "ours"), skip=()).save_pretrained(tmp_path / "head")
+    assert len(int8_names(load_w8a8(tmp_path / "head"))) == 15
+
+
+def test_transformers_reads_what_save_pretrained_wrote(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model = quantize_model(make("llama"))
+    model.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert relative_error(logits(loaded), logits(model)) < 0.03
+
+
+def test_save_pretrained_of_a_model_around_the_quantised_part(tmp_path):
+    model = make("llama")
+    quantize_model(model.model.layers[1])
+    model.save_pretrained(tmp_path)
+    assert_equal(logits(load_w8a8(tmp_path)), logits(model))

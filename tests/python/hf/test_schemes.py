@@ -92,6 +92,10 @@ def test_accepted_schemes(torch_device, tmp_path, weights, scale_dtype, inputs, 
     torch.compiler.reset()
     assert_equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), layer(x))
 
+    broken = x.clone()
+    broken[1, 0], broken[3, 5] = torch.nan, torch.inf
+    assert layer(broken).isnan().all(1).tolist() == [False, True, False, True, False]
+
     save_w8a8(model, tmp_path / "again")
     assert_equal(logits(load_w8a8(tmp_path / "again").to(torch_device.device)), logits(model))
 
@@ -178,3 +182,42 @@ def test_refused_schemes_name_the_field(tmp_path, field, value):
     write(tmp_path, config, lambda _: group())
     with pytest.raises(ValueError, match=f"load_w8a8: quantization_config.{field} is .*expected"):
         load_w8a8(tmp_path)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_overlapping_patterns_are_sorted_as_compressed_tensors_does(tmp_path, step):
+    wide, narrow = group(targets=["re:.*proj"]), group(inputs="tensor", targets=["re:.*down_proj"])
+    write(tmp_path, scheme(*[wide, narrow][::step]), lambda n: narrow if "down" in n else wide)
+    static = [name for name in load_w8a8(tmp_path).state_dict() if "input_scale" in name]
+    assert static == [f"model.layers.{i}.mlp.down_proj.input_scale" for i in (0, 1)]
+
+
+@pytest.mark.parametrize("role", ["weight_zero_point", "input_zero_point"])
+def test_a_zero_point_that_the_scheme_lacks_must_be_zero(tmp_path, role):
+    only = group(inputs="tensor")
+    tensors = write(tmp_path, scheme(only), lambda _: only)
+    expected = logits(load_w8a8(tmp_path))
+    zero_point = tensors[f"{LAYER}.{role}"] = torch.zeros(1, dtype=torch.int8)
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert_equal(logits(load_w8a8(tmp_path)), expected)
+    zero_point += 3
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=f"load_w8a8: {LAYER}.{role} is not 0"):
+        load_w8a8(tmp_path)
+
+
+def test_an_asymmetric_layer_follows_its_weight_however_that_changes(tmp_path):
+    only = group(inputs="tensor", symmetric=False)
+    write(tmp_path, scheme(only), lambda _: only)
+    layer, x = load_w8a8(tmp_path).get_submodule(LAYER), torch.randn(5, 48)
+    before = layer(x)
+    assert layer._weight_sums_if_current() is not None
+    assert_equal(torch.func.functional_call(layer, {"weight": -layer.weight}, x), -before)
+    layer.weight.neg_()
+    assert_equal(layer(x), -before)
+    for zipped in (True, False):
+        torch.save(layer, tmp_path / "layer.pt", _use_new_zipfile_serialization=zipped)
+        assert_equal(torch.load(tmp_path / "layer.pt", weights_only=False)(x), -before)
+    for name, value in [("input_scale", 0.0), ("input_zero_point", 200)]:
+        with pytest.raises(ValueError, match=f"Int8Linear.load_state_dict: {name}"):
+            layer.load_state_dict(layer.state_dict() | {name: torch.tensor([value])})

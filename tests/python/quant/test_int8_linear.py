@@ -31,7 +31,7 @@ def test_matches_the_formula(torch_device, shape, dtype, bias):
     expected = rounded @ (layer.weight.double() * layer.weight_scale).T
     expected += layer.bias if bias else 0
     assert out.dtype == dtype
-    assert not out.requires_grad
+    assert out.requires_grad
     # One rounding to the dtype, after a few in float32 on values of order 1.
     torch.testing.assert_close(out.cpu().double(), expected, rtol=torch.finfo(dtype).eps, atol=1e-6)
 
@@ -39,7 +39,7 @@ def test_matches_the_formula(torch_device, shape, dtype, bias):
 def test_from_float_holds_the_quantised_weight_and_its_own_bias(torch_device):
     linear = torch.nn.Linear(37, 11).to(torch_device.device)
     layer = Int8Linear.from_float(linear)
-    weight, scale, _ = rabbet.quant.quantize(linear.weight)
+    weight, scale, _ = rabbet.quant.quantize(linear.weight.detach())
     expected = {"weight": weight, "weight_scale": scale, "bias": linear.bias.detach()}
     torch.testing.assert_close(dict(layer.state_dict()), expected, rtol=0, atol=0)
     assert layer.bias.data_ptr() != linear.bias.data_ptr()
@@ -87,6 +87,11 @@ def test_replays_in_a_cuda_graph(gpu):
     assert torch.equal(out, layer(x))
 
 
+def load_with_scale(layer, value):
+    changes = {"weight": -layer.weight, "weight_scale": torch.full((11, 1), value)}
+    layer.load_state_dict(layer.state_dict() | changes)
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
@@ -103,6 +108,8 @@ def test_replays_in_a_cuda_graph(gpu):
             TypeError,
             "weight has dtype torch.float32",
         ),
+        (lambda layer: load_with_scale(layer, torch.nan), ValueError, "weight_scale is nan"),
+        (lambda layer: load_with_scale(layer, 0.0), ValueError, "weight_scale is 0.0 in row 0"),
     ],
 )
 def test_errors(call, error, message):
