@@ -316,13 +316,13 @@ TEST_P(MhcLayer, PostPreBackward) {
   }
 }
 
-TEST(MhcPlan, CoversEveryColumnAndWaitsOnlyForResidentBlocks) {
+TEST(MhcPlan, CoversEveryColumnAndExchangesOnlyWithinOneWave) {
   using namespace detail;
   std::mt19937 engine(0);
   const auto draw = [&](int bits) {
     return 1 + static_cast<int64_t>(engine() % (2U << engine() % bits));
   };
-  int lagging = 0;
+  int exchanging = 0;
   for (int trial = 0; trial < 20'000; ++trial) {
     const DeviceCaps caps{
         .cuda = true, .hopper = trial % 4 != 0, .sm_count = static_cast<int>(draw(8))};
@@ -332,8 +332,8 @@ TEST(MhcPlan, CoversEveryColumnAndWaitsOnlyForResidentBlocks) {
     const int64_t slice_pieces = int64_t{plan.warps} * kWarpPieces;
     ASSERT_EQ(plan.slices, (shape.pieces() + slice_pieces - 1) / slice_pieces);
     ASSERT_TRUE(plan.groups >= 1 && (plan.groups - 1) * kTileTokens < shape.tokens);
-    if (plan.lag > 0) {
-      ++lagging;
+    if (plan.exchanges) {
+      ++exchanging;
       ASSERT_TRUE(caps.hopper && plan.warps == MhcForwardPlan::kMostWarps);
       ASSERT_LE(plan.slices * plan.groups, caps.sm_count);
     }
@@ -341,7 +341,7 @@ TEST(MhcPlan, CoversEveryColumnAndWaitsOnlyForResidentBlocks) {
     ASSERT_GE(backward.slices * MhcBackwardPlan::kSlicePieces, shape.pieces());
     ASSERT_GE(backward.groups, 1);
   }
-  EXPECT_GT(lagging, 1000);
+  EXPECT_GT(exchanging, 500);
 }
 
 }  // namespace

@@ -93,7 +93,8 @@ struct MhcPreProblem {
   GatesProblem gates;
   void* u;
   MhcForwardPlan plan;
-  void* exchange;  ///< Scratch: plan.exchange_floats.
+  uint32_t* exchange;   ///< Scratch, if the plan exchanges: plan.exchange_words.
+  int64_t* first_left;  ///< Scratch, if the plan exchanges: a tile's number for each warp.
 };
 
 /// `grad_x` may be `grad_out`.
@@ -136,7 +137,7 @@ RABBET_DECLARE_KERNELS(
 
 namespace gpu {
 
-/// Updates the streams if asked to, and writes the shares; with a lag in the plan, u as well.
+/// Updates the streams if asked to, and writes the shares; if the plan exchanges, u as well.
 void project_on_tensor_cores(const MhcPreProblem& problem, const Queue& queue);
 /// Writes the shares alone.
 void project_in_general(const MhcPreProblem& problem, const Queue& queue);

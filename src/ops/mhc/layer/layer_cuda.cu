@@ -89,10 +89,8 @@ void mhc_pre(const MhcPreProblem& problem, const Queue& queue) {
     if (problem.updates) mhc_post(shape, problem.update, queue);
     project_in_general(problem, queue);
   }
-  const bool has_u = problem.plan.lag > 0;
-  if (has_u && problem.gates.gating.is_head() && problem.gates.saved == nullptr) return;
   mhc_gates(problem.gates, queue);
-  if (has_u) return;
+  if (problem.plan.exchanges) return;
   visit_runs(shape, [&]<class Stored, int kCount, int kStreams>() {
     launch(collapse_kernel<Stored, kCount, kStreams>, thread_per_run(shape, kCount, queue),
            queue.stream, shape, static_cast<const Stored*>(problem.x),

@@ -122,7 +122,10 @@ class Layer : public MhcArguments {
       gates.from_shares = true;
       gates.slices = problem.plan.slices;
       gates.mixes = {scratch(shape, gates.slices * shape.tokens * pitch), shape.sum_dtype()};
-      problem.exchange = frame.take<float>(problem.plan.exchange_floats);
+    }
+    if (const MhcForwardPlan& plan = problem.plan; plan.exchanges) {
+      problem.exchange = frame.take<uint32_t>(plan.exchange_words);
+      problem.first_left = frame.take<int64_t>(plan.slices * plan.groups * plan.warps);
     }
     gates.pre = scratch(shape, shape.tokens * shape.n);
     return frame.run(

@@ -63,6 +63,7 @@ RABBET_HOST_DEVICE int64_t gate_batches(const MhcShape& shape) {
 }
 
 inline constexpr int kTileTokens = 16;
+inline constexpr int kHalfTile = kTileTokens / 2;
 inline constexpr int kWarpPieces = 4;
 
 struct MhcForwardPlan {
@@ -75,9 +76,10 @@ struct MhcForwardPlan {
   int64_t slices = 1;
   int64_t groups = 1;
   int warps = 0;
-  /// Tiles that wait in shared memory for their pre. With 0, a second pass over x makes u.
-  int lag = 0;
-  int64_t exchange_floats = 0;
+  /// Whether the projection makes u too, for which its blocks exchange their sums. Otherwise a
+  /// second pass over x does.
+  bool exchanges = false;
+  int64_t exchange_words = 0;
 };
 
 inline MhcForwardPlan plan_mhc_forward(const MhcShape& shape, bool updates,
@@ -101,14 +103,15 @@ inline MhcForwardPlan plan_mhc_forward(const MhcShape& shape, bool updates,
     plan.groups = smaller(tiles, larger(resident / larger(plan.slices, 1), 1));
   };
 
-  // Keeping tiles on chip takes all of a Hopper SM's shared memory and every block resident. It
-  // pays when the blocks fill most of the GPU, for long enough that x would not stay in L2.
+  // Keeping a tile on chip for the exchange takes all of a Hopper SM's shared memory. It pays when
+  // the blocks fill most of the GPU, for long enough that x would not stay in L2, and only with an
+  // update: without one, the time of the exchange exceeds that of reading x again.
   divide(Plan::kMostWarps);
   const int64_t blocks = plan.slices * plan.groups;
-  if (caps.hopper && blocks <= caps.sm_count && 2 * blocks > caps.sm_count &&
+  if (updates && caps.hopper && blocks <= caps.sm_count && 2 * blocks > caps.sm_count &&
       2 * shape.pieces() > Plan::kMostWarps * kWarpPieces && tiles >= 4 * plan.groups) {
-    plan.lag = updates ? 1 : 3;
-    plan.exchange_floats = tiles * plan.slices * kTileTokens * Plan::kExchangedFloats;
+    plan.exchanges = true;
+    plan.exchange_words = tiles * plan.slices * kTileTokens * Plan::kExchangedFloats;
     return plan;
   }
   divide(Plan::kMostWarps / 2);

@@ -17,7 +17,6 @@ constexpr int kSlicePieces = MhcBackwardPlan::kSlicePieces;
 constexpr int kStreamWarps = kSlicePieces / kWarpPieces;
 constexpr int kThreads = kFewStreams * kStreamWarps * kWarpSize;
 constexpr int kStages = 4;
-constexpr int kHalfTile = kTileTokens / 2;
 constexpr MhcSlopes kSlopes = slopes_for(kFewStreams);
 
 /// The padding keeps the tokens that are read together in different banks.

@@ -7,13 +7,14 @@
 //   update    For post_pre: it replaces its pieces with the new streams, and stores them.
 //   project   A warp multiplies its columns of all 16 tokens. The block adds up its warps, and
 //             stores its share of each token's sums for the gates kernel.
-//   collapse  With a lag: the blocks of a group also pass each other their shares of pre's rows.
-//             `lag` tiles later those have arrived, and a thread folds its pieces into u.
+//   collapse  For post_pre, if the plan says so: the blocks of a group pass each other their shares
+//             of pre's rows (exchange.cuh). One tile later those have arrived, and a thread folds
+//             its pieces, which are still in the ring, into u.
 //
-// So with a lag the streams cross the memory bus once, and the weight is read once by each group.
+// With that last step the streams cross the memory bus once in each direction.
 #include "cuda/overlap.cuh"
 #include "cuda/shared_memory.cuh"
-#include "ops/mhc/gates.h"
+#include "ops/mhc/layer/exchange.cuh"
 #include "ops/mhc/layer/tf32.cuh"
 
 namespace rabbet::detail::gpu {
@@ -23,7 +24,6 @@ using Plan = MhcForwardPlan;
 
 constexpr int kSums = kMmaRows + 1;  // The last is the sum of squares.
 constexpr int kUpdateFactors = kFewStreams * (kFewStreams + 1);
-constexpr int kHalfTile = kTileTokens / 2;
 
 /// Offsets in shared memory: the ring, then each warp's sums.
 struct Layout {
@@ -38,87 +38,8 @@ struct Layout {
         // Eight lanes read 64 bytes from each of two tokens, which must be in different banks.
         token_bytes((kFewStreams + updates) * row_bytes + 64),
         stage_bytes(kTileTokens * (token_bytes + updates * kUpdateFactors * 4)),
-        stages(Plan::kTilesAhead + plan.lag),
+        stages(Plan::kTilesAhead + plan.exchanges),
         total_bytes(stages * stage_bytes + plan.warps * kTileTokens * kSums * 4) {}
-};
-
-/// The shares that blocks pass each other. The array starts out as kAbsent, which no share is, so
-/// each word shows by itself that it has arrived and no fence is needed.
-class Exchange {
- public:
-  static constexpr uint32_t kAbsent = 0xffffffff;
-
-  __device__ Exchange(void* words, int slices)
-      : words_(static_cast<uint32_t*>(words)), slices_(slices) {}
-
-  /// Word `index` of a slice's tile. A token has the four rows of pre, then its squares four times.
-  __device__ void send(int64_t tile, int slice, int index, float share) const {
-    asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(tile_at(tile, slice) + index),
-                 "r"(min(__float_as_uint(share), kAbsent - 1))
-                 : "memory");
-  }
-
-  /// Starts reading for the warp's two tokens; half of the warp takes each.
-  __device__ void ask(int64_t tile, int first_slice = 0) {
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      shares_[i] = {};
-      if (own_slice(first_slice, i) < slices_) read(tile, first_slice, i);
-    }
-  }
-
-  /// Waits for what was asked. Even lanes get the sums of pre's rows, and odd lanes the squares.
-  __device__ float4 receive(int64_t tile) {
-    float4 sum{};
-    for (int first_slice = 0; first_slice < slices_; first_slice += kAtOnce * kSliceLanes) {
-      if (first_slice > 0) ask(tile, first_slice);
-      for (bool complete = false; !complete;) {
-        complete = true;
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          const uint4 share = shares_[i];
-          if (max(max(share.x, share.y), max(share.z, share.w)) != kAbsent) continue;
-          read(tile, first_slice, i);
-          complete = false;
-        }
-      }
-#pragma unroll
-      for (const uint4 share : shares_) {
-        sum = {sum.x + __uint_as_float(share.x), sum.y + __uint_as_float(share.y),
-               sum.z + __uint_as_float(share.z), sum.w + __uint_as_float(share.w)};
-      }
-    }
-#pragma unroll
-    for (int step = 2; step <= kSliceLanes; step *= 2) {
-      const auto joined = [&](float own) { return own + __shfl_xor_sync(kAllLanes, own, step); };
-      sum = {joined(sum.x), joined(sum.y), joined(sum.z), joined(sum.w)};
-    }
-    return sum;
-  }
-
- private:
-  static constexpr int kAtOnce = 4;
-  static constexpr int kSliceLanes = 8;
-
-  __device__ uint32_t* tile_at(int64_t tile, int slice) const {
-    return words_ + (tile * slices_ + slice) * (kTileTokens * Plan::kExchangedFloats);
-  }
-  __device__ static int own_slice(int first_slice, int i) {
-    return first_slice + i * kSliceLanes + threadIdx.x / 2 % kSliceLanes;
-  }
-  __device__ void read(int64_t tile, int first_slice, int i) {
-    const int token = threadIdx.x / kWarpSize + threadIdx.x / 16 % 2 * kHalfTile;
-    const uint32_t* from = tile_at(tile, own_slice(first_slice, i)) +
-                           token * Plan::kExchangedFloats + threadIdx.x % 2 * 4;
-    uint4& share = shares_[i];
-    asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(share.x), "=r"(share.y), "=r"(share.z), "=r"(share.w)
-                 : "l"(from));
-  }
-
-  uint32_t* words_;
-  int slices_;
-  uint4 shares_[kAtOnce] = {};
 };
 
 /// A warp's columns of the weight. Lane (g, q) has piece q of rows g, g + 8 and g + 16; the order
@@ -278,6 +199,7 @@ __global__ void __launch_bounds__(Plan::kMostWarps* kWarpSize, 1)
   const Plan& plan = problem.plan;
   const MhcShape& shape = problem.gates.shape;
   const Gating& gating = problem.gates.gating;
+  const bool exchanges = kUpdates && plan.exchanges;
   const int slices = plan.slices;
   const int slice = blockIdx.x % slices;
   const int group = blockIdx.x / slices;
@@ -324,17 +246,15 @@ __global__ void __launch_bounds__(Plan::kMostWarps* kWarpSize, 1)
 #pragma unroll 1
   for (int stage = 0; stage < Plan::kTilesAhead; ++stage) fetch(group + stage * plan.groups, stage);
   const Projector<Stored> projector(problem, column_of(mma_piece));
-  Exchange exchange(problem.exchange, slices);
-  const int pre_row = lane / 2 % kFewStreams;
-  RowAffine<float> affine{};
-  if (plan.lag > 0 && pre_row < shape.n) affine = RowAffine<float>::of(gating, pre_row);
+  Exchange exchange(problem);
+  int64_t first_left = tiles;  // The tile at which this warp gave up on the exchange.
 
   const auto next = [&](int stage) { return stage + 1 == layout.stages ? 0 : stage + 1; };
   int stage = 0;
   int oldest_stage = next(Plan::kTilesAhead - 1);
-  for (int64_t tile = group, oldest = group - plan.lag * plan.groups; oldest < tiles;
+  for (int64_t tile = group, oldest = group - exchanges * plan.groups; oldest < tiles;
        tile += plan.groups, oldest += plan.groups) {
-    const bool collapses = plan.lag > 0 && oldest >= 0;
+    const bool collapses = exchanges && oldest >= 0 && oldest < first_left;
     __pipeline_wait_prior(Plan::kTilesAhead - 1);
     if (collapses) exchange.ask(oldest);
 
@@ -352,7 +272,7 @@ __global__ void __launch_bounds__(Plan::kMostWarps* kWarpSize, 1)
 
       // The exchange goes to the threads that have fewer shares to store.
       const int word = blockDim.x - 1 - threadIdx.x;
-      if (plan.lag > 0 && word < kTileTokens * Plan::kExchangedFloats) {
+      if (exchanges && word < Exchange::kTileWords) {
         const int row = word % Plan::kExchangedFloats;
         exchange.send(tile, slice, word,
                       block_sum(word / Plan::kExchangedFloats, row < kFewStreams ? row : kMmaRows));
@@ -369,26 +289,58 @@ __global__ void __launch_bounds__(Plan::kMostWarps* kWarpSize, 1)
     }
 
     if (collapses) {
-      const float4 sums = exchange.receive(oldest);
-      const float squares = __shfl_xor_sync(kAllLanes, sums.x, 1);
-      const float sum = pre_row == 0   ? sums.x
-                        : pre_row == 1 ? sums.y
-                        : pre_row == 2 ? sums.z
-                                       : sums.w;
-      const float mix = sum * norm_factor(squares, shape.length(), gating.norm_eps);
-      const float gate = pre_row < shape.n ? pre_gate(affine.logit(mix), gating.eps) : 0;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        float pre[kFewStreams];
-#pragma unroll
-        for (int j = 0; j < kFewStreams; ++j)
-          pre[j] = __shfl_sync(kAllLanes, gate, half * 16 + 2 * j);
-        own(oldest, oldest_stage, half).collapse(pre);
+      if (float pre[2][kFewStreams]; exchange.receive(oldest, pre)) {
+        own(oldest, oldest_stage, 0).collapse(pre[0]);
+        own(oldest, oldest_stage, 1).collapse(pre[1]);
+      } else {
+        first_left = oldest;
       }
     }
     fetch(tile + Plan::kTilesAhead * plan.groups, oldest_stage);
     stage = next(stage);
     oldest_stage = next(oldest_stage);
+  }
+  if (exchanges && lane == 0) problem.first_left[blockIdx.x * Plan::kMostWarps + warp] = first_left;
+}
+
+/// This many blocks of finish_kernel share what one block of project_kernel has left.
+constexpr int kFinishers = 4;
+
+/// Makes u for the tiles that project_kernel has left, with the bits that it would have given them.
+/// There are none when the projection had the GPU to itself.
+template <class Stored>
+__global__ void __launch_bounds__(Plan::kMostWarps* kWarpSize, kFinishers)
+    finish_kernel(const __grid_constant__ MhcPreProblem problem) {
+  const Plan& plan = problem.plan;
+  const MhcShape& shape = problem.gates.shape;
+  const int block = blockIdx.x / kFinishers;
+  const int warp = threadIdx.x / kWarpSize;
+  follow_previous_kernel();
+  const int64_t tiles = ceil_div(shape.tokens, kTileTokens);
+  const int64_t first_tile =
+      problem.first_left[block * Plan::kMostWarps + warp] + blockIdx.x % kFinishers * plan.groups;
+  if (first_tile >= tiles) return;
+
+  const int64_t piece = block % plan.slices * kWarpSize + threadIdx.x % kWarpSize;
+  const int64_t column = piece * kPieceValues<Stored>;
+  Exchange exchange(problem);
+  for (int64_t tile = first_tile; tile < tiles; tile += kFinishers * plan.groups) {
+    float pre[2][kFewStreams];
+    exchange.ask(tile);
+    exchange.receive(tile, pre);  // Every share has been sent by now.
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int64_t token = tile * kTileTokens + half * kHalfTile + warp;
+      if (token >= shape.tokens || column >= shape.width) continue;
+      const Stored* x = static_cast<const Stored*>(problem.x) + token * shape.length() + column;
+      Run<Stored> streams[kFewStreams] = {};
+#pragma unroll
+      for (int j = 0; j < kFewStreams; ++j) {
+        if (j < shape.n) streams[j] = Run<Stored>::at(x + j * shape.width);
+      }
+      combine(pre[half], streams)
+          .store(static_cast<Stored*>(problem.u) + token * shape.width + column);
+    }
   }
 }
 
@@ -397,17 +349,18 @@ void launch_projection(const MhcPreProblem& problem, const Queue& queue) {
   const Plan& plan = problem.plan;
   const Layout layout(plan, kUpdates);
   allow_all_shared_memory<project_kernel<Stored, kUpdates>>(queue.caps);
-  Grid grid{plan.slices * plan.groups, plan.warps * kWarpSize, layout.total_bytes};
-  if (plan.lag > 0) {
-    static_assert(Exchange::kAbsent == 0x01010101U * 0xff);
-    check_cuda(cudaMemsetAsync(problem.exchange, 0xff, plan.exchange_floats * sizeof(float),
-                               static_cast<cudaStream_t>(queue.stream)),
-               "fill memory");
-    grid.cooperative = true;
-  } else {
-    grid = starting_early(grid, queue);
+  const Grid grid{plan.slices * plan.groups, plan.warps * kWarpSize, layout.total_bytes};
+  if (!plan.exchanges) {
+    return launch(project_kernel<Stored, kUpdates>, starting_early(grid, queue), queue.stream,
+                  problem, layout);
   }
+  static_assert(Exchange::kAbsent == 0x01010101U * 0xff);
+  check_cuda(cudaMemsetAsync(problem.exchange, 0xff, plan.exchange_words * sizeof(uint32_t),
+                             static_cast<cudaStream_t>(queue.stream)),
+             "fill memory");
   launch(project_kernel<Stored, kUpdates>, grid, queue.stream, problem, layout);
+  launch(finish_kernel<Stored>, starting_early({kFinishers * grid.blocks, grid.threads}, queue),
+         queue.stream, problem);
 }
 
 }  // namespace
