@@ -76,7 +76,7 @@ struct SplitParameters {
 };
 
 struct SplitSinkhornArgs {
-  TensorView mixes;  ///< (..., R) of any float dtype: m.
+  TensorView mixes;  ///< m, as (..., R) of any float dtype.
   SplitParameters parameters;
   TensorView pre;  ///< Overwritten, as are post and mix.
   TensorView post;
@@ -85,7 +85,7 @@ struct SplitSinkhornArgs {
 
 [[nodiscard]] size_t split_sinkhorn_workspace(const SplitSinkhornArgs& args);
 
-/// The lines for pre, post and mix, as accurate as sinkhorn.
+/// Makes pre, post and mix from m, by the formulas at the top of this file.
 void split_sinkhorn(const SplitSinkhornArgs& args, const Context& ctx);
 
 struct SplitSinkhornBackwardArgs {
@@ -146,7 +146,7 @@ struct PreArgs {
 
 [[nodiscard]] size_t pre_workspace(const PreArgs& args);
 
-/// u, post and mix from x. With C = 0, the mean is taken as 0.
+/// Makes u, post and mix from x. With C = 0, the mean is taken as 0.
 void pre(const PreArgs& args, const Context& ctx);
 
 struct PreBackwardArgs {
@@ -173,7 +173,7 @@ struct PostArgs {
 
 [[nodiscard]] size_t post_workspace(const PostArgs& args);
 
-/// The line for x'. Note that mix is applied transposed.
+/// Makes x' by the last formula at the top of this file. Note that mix is applied transposed.
 void post(const PostArgs& args, const Context& ctx);
 
 struct PostBackwardArgs {
@@ -192,7 +192,7 @@ struct PostPreArgs {
   Parameters parameters;
   TensorView new_x;  ///< x'. Overwritten, as are those below.
   Reading out;
-  std::optional<TensorView> saved = {};  ///< As for pre.
+  std::optional<TensorView> saved = {};  ///< As in PreArgs.
 };
 
 [[nodiscard]] size_t post_pre_workspace(const PostPreArgs& args);
@@ -220,12 +220,12 @@ struct HeadArgs {
   TensorView x;
   Parameters parameters;
   TensorView out;                        ///< (..., C). Overwritten.
-  std::optional<TensorView> saved = {};  ///< As for pre, but (..., n + 1).
+  std::optional<TensorView> saved = {};  ///< As in PreArgs, but (..., n + 1).
 };
 
 [[nodiscard]] size_t head_workspace(const HeadArgs& args);
 
-/// Folds the streams at the end of a model: the lines for m, pre and u.
+/// Folds the streams into one at the end of a model, by the formulas for m, pre and u.
 void head(const HeadArgs& args, const Context& ctx);
 
 struct HeadBackwardArgs {
@@ -239,7 +239,7 @@ struct HeadBackwardArgs {
 
 [[nodiscard]] size_t head_backward_workspace(const HeadBackwardArgs& args);
 
-/// As pre_backward.
+/// The gradients of x and the parameters. Without tokens, those of the parameters are 0.
 void head_backward(const HeadBackwardArgs& args, const Context& ctx);
 
 }  // namespace rabbet::mhc

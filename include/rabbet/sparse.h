@@ -107,7 +107,7 @@ void assemble(const AssembleArgs& args, const Context& ctx);
 
 struct AssembleBackwardArgs {
   TensorView offsets;   ///< From plan, plan_elements or from_triplets.
-  SummationMap map;     ///< Likewise.
+  SummationMap map;     ///< From the same call.
   TensorView grad_out;  ///< (room, br, bc) of a float dtype; room is at least the number of blocks.
   TensorView grad_values;  ///< (n, br, bc) of the same dtype. Overwritten.
 };
@@ -156,7 +156,7 @@ void multiply(const MultiplyArgs& args, const Context& ctx);
 
 struct MultiplyBackwardArgs {
   BsrView matrix;                              ///< Of a float dtype.
-  TensorView x;                                ///< As for multiply.
+  TensorView x;                                ///< The x of multiply.
   TensorView grad_out;                         ///< Like multiply's out.
   std::optional<TensorView> grad_values = {};  ///< (room or more, br, bc). Overwritten.
   std::optional<TensorView> grad_x = {};       ///< Like x. Overwritten.
@@ -241,7 +241,7 @@ struct CgResult {
 CgResult cg(const CgArgs& args, const Context& ctx);
 
 struct CgBackwardArgs {
-  BsrView matrix;                              ///< As for cg.
+  BsrView matrix;                              ///< The matrix of cg.
   TensorView x;                                ///< The solution.
   TensorView grad_x;                           ///< Like x.
   TensorView grad_b;                           ///< Like x. Overwritten.

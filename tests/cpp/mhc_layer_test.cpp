@@ -157,7 +157,7 @@ TEST_P(MhcLayer, ForwardFunctionsMatchFloat64) {
 
     const mhc::PostArgs alone{old, poisoned<float>(sizes.x())};
     const mhc::PreArgs after{alone.out, learned, reading<float>(sizes)};
-    // One element in, the new streams have no wide access, and must go through the workspace.
+    // Shifted by one element, the new streams are misaligned, and must go through the workspace.
     const float* memory = static_cast<float*>(poisoned<float>({tokens * n * width + 1}).data);
     const mhc::PostPreArgs fused{
         old, learned, {memory + 1, sizes.x(), device}, reading<float>(sizes)};

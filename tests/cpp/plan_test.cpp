@@ -7,7 +7,7 @@
 #include "harness.h"
 #include "ops/bits/product/kernels.h"
 #include "ops/quant/product/kernels.h"
-#include "ops/sparse/plan.h"
+#include "ops/sparse/assembly/plan.h"
 
 namespace rabbet::detail {
 namespace {

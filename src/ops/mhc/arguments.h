@@ -5,7 +5,7 @@
 
 #include "core/check.h"
 #include "core/frame.h"
-#include "ops/mhc/kernels.h"
+#include "ops/mhc/shape.h"
 
 namespace rabbet::detail {
 
@@ -16,7 +16,8 @@ inline Dims with_ending(const Dims& shape, int dropped, std::initializer_list<in
   return result;
 }
 
-/// All inputs come before the first output.
+/// Stage all inputs before the first output, so that the frame can keep the outputs apart from
+/// them.
 class MhcArguments {
  public:
   MhcArguments(const char* op, const char* first_name, const TensorView& first, const Context* ctx)
@@ -24,18 +25,18 @@ class MhcArguments {
     check.input(first_name, first, kFloats);
   }
 
-  /// Dense, and aligned to a piece if its rows are whole pieces: which kernel runs, and so how the
-  /// result is rounded, must not depend on an address.
+  /// Returns a dense array, aligned to a piece if its rows are whole pieces. Otherwise the choice
+  /// of kernel, and so the rounding of the result, would depend on an address.
   void* input(const char* name, const TensorView& view, DTypeSet dtypes, const Dims& shape) {
     check.input(name, view, dtypes, shape);
     if (only_misaligned(view)) return frame.rows_input(view, kPieceBytes).data;
     return const_cast<void*>(frame.dense_input(view));
   }
 
-  /// Laid out as an input is.
+  /// Returns an array that is laid out as input() promises.
   void* output(const char* name, const TensorView& view, DTypeSet dtypes, const Dims& shape) {
     check.output(name, view, dtypes, shape);
-    // The frame stages an output that overlaps what it has been told is read.
+    // Calling the array an input as well makes the frame stage it, and its scratch is aligned.
     if (only_misaligned(view)) frame.reads(view);
     return frame.dense_output(view);
   }
@@ -48,7 +49,7 @@ class MhcArguments {
     return {output(name, view, of.dtype, of.shape), of.dtype};
   }
 
-  /// `count` numbers of the sum dtype.
+  /// Takes room for `count` numbers of the type that sums are formed in.
   void* scratch(const MhcShape& shape, int64_t count) {
     if (shape.dtype == DType::kFloat64) return frame.take<double>(count);
     return frame.take<float>(count);

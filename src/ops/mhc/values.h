@@ -1,11 +1,12 @@
-// Runs of any float dtype, read and written on the CPU in the type that sums are formed in.
+// Values of any float dtype, read and written on the CPU in the type that sums are formed in.
 #pragma once
 
 #include "cpu/convert.h"
 
 namespace rabbet::detail::RABBET_TARGET {
 
-/// array[first] and the values after it: in `buffer`, unless they are of type T already.
+/// Returns `count` values from array[first] on. They are converted into `buffer`, unless they are
+/// of type T already.
 template <class T>
 __attribute__((noinline)) const T* read_values(const void* array, DType dtype, int64_t first,
                                                int64_t count, T* buffer) {
@@ -32,7 +33,7 @@ __attribute__((noinline)) void write_values(const T* from, int64_t count, void* 
   }
 }
 
-/// As read_values, with zeros after them up to a whole number of vectors.
+/// Like read_values, but zeros follow the values up to a whole number of vectors.
 template <class T>
 const T* read_vectors(const void* array, DType dtype, int64_t first, int64_t count, T* buffer) {
   const T* values = read_values(array, dtype, first, count, buffer);

@@ -1,5 +1,5 @@
 rabbet_sources(
   HOST operands.cpp
-  CPU values_cpu.cpp
-  PORTABLE values_cuda.cu
+  CPU gather_cpu.cpp
+  PORTABLE gather_cuda.cu
   PYTHON bind.cpp)

@@ -3,24 +3,23 @@
 
 #include "core/backend.h"
 #include "cuda/scalar.cuh"
-#include "ops/sparse/plan.h"
 #include "rabbet/detail/launch.cuh"
 
 namespace rabbet::detail::gpu {
 
 inline constexpr int kThreads = 256;
-/// Items a thread, so that enough loads are in flight to fill the memory bus.
+/// Each thread takes this many items, so that enough loads are in flight to fill the memory bus.
 inline constexpr int kItems = 4;
 
 /// For a kernel whose threads each take item(0) to item(kItems - 1).
 inline Grid grid_for(int64_t items) { return {ceil_div(items, kThreads * kItems), kThreads}; }
 
-/// A warp's items are 32 neighbours at a time.
+/// The index of this thread's i-th item. For each i, a warp has 32 neighbouring items.
 __device__ __forceinline__ int64_t item(int i) {
   return (int64_t{blockIdx.x} * kItems + i) * kThreads + threadIdx.x;
 }
 
-/// For a kernel that loops over its work, whose amount only the device knows.
+/// For a kernel that loops over its work, because only the device knows how much there is.
 inline Grid looping_grid(int64_t most_threads, const Queue& queue) {
   return {smaller(ceil_div(most_threads, kThreads), 256 * queue.caps.sm_count), kThreads};
 }

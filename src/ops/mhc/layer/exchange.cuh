@@ -4,7 +4,8 @@
 // whose shares are late gives up, and a later kernel does the tiles that it has left.
 #pragma once
 
-#include "ops/mhc/gates.h"
+#include "ops/mhc/layer/kernels.h"
+#include "ops/mhc/sinkhorn/gates.h"
 #include "rabbet/detail/launch.cuh"
 
 namespace rabbet::detail::gpu {

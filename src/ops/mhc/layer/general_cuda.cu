@@ -1,8 +1,8 @@
 // The projection and its gradients on ordinary cores, for what tensor cores are not given: more
 // than four streams, float64, and rows that are not a whole number of 16-byte pieces. A token's
 // streams are one flat row here.
-#include "ops/mhc/gates.h"
-#include "ops/mhc/pieces.cuh"
+#include "ops/mhc/layer/runs.cuh"
+#include "ops/mhc/sinkhorn/gates.h"
 
 namespace rabbet::detail::gpu {
 namespace {
@@ -33,7 +33,8 @@ __device__ __forceinline__ void load_tile(T (&tile)[kRows][kPitch], const void* 
   });
 }
 
-/// A lane takes two tokens, and a warp every eighth row. The slices take turns at the steps.
+/// A lane takes two tokens, and a warp every eighth row of the weight. The columns are dealt to the
+/// slices kStep at a time.
 template <class T>
 __global__ void __launch_bounds__(kWarps* kWarpSize, sizeof(T) == 4 ? 2 : 1)
     project_kernel(const __grid_constant__ MhcPreProblem problem) {
@@ -95,8 +96,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, sizeof(T) == 4 ? 2 : 1)
 
 constexpr int kColumns = MhcBackwardPlan::kGeneralColumns;
 
-/// A thread owns a column, and holds either the weight's, to make grad_x, or that of the weight's
-/// gradient: there are not registers for both.
+/// A thread owns a column. It holds that column of the weight, to make grad_x, or with kOfWeight
+/// that of the weight's gradient. There are not enough registers for both.
 template <class T, bool kOfWeight>
 __global__ void __launch_bounds__(kColumns, sizeof(T) == 4 ? 3 : 2)
     project_backward_kernel(const __grid_constant__ MhcPreBackwardProblem problem) {

@@ -1,12 +1,12 @@
 // The backward layer on the GPU: the order of its kernels, and those that only stream. In the two
 // that sum along the columns, a block takes one token.
-#include "ops/mhc/gates.h"
-#include "ops/mhc/pieces.cuh"
+#include "ops/mhc/layer/runs.cuh"
+#include "ops/mhc/sinkhorn/gates.h"
 
 namespace rabbet::detail::gpu {
 namespace {
 
-/// f is one more stream, whose row of the mixing matrix is post.
+/// The gradients of post's inputs. It treats f as one more stream, whose row of mix is post.
 template <class Stored, int kCount, int kStreams>
 __global__ void __launch_bounds__(kSummingThreads, kStreams == kFewStreams ? 4 : 2)
     update_backward_kernel(const __grid_constant__ MhcPostBackwardProblem problem) {
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kSummingThreads, kStreams == kFewStreams ? 4 :
   if (has_entry) static_cast<T*>(of_post ? problem.grad_post : problem.grad_mix)[entry] = sum;
 }
 
-/// Ends with the first token, which the next pass then finds in L2.
+/// The gradient of the gate pre. It ends with the first token, which the next pass finds in L2.
 template <class Stored, int kCount, int kStreams>
 __global__ void __launch_bounds__(kSummingThreads, 4)
     grad_pre_kernel(const __grid_constant__ MhcShape shape, const Stored* x, const Stored* grad_u,

@@ -3,7 +3,8 @@
 // Forward, a thread takes a block of tokens through every step while they are in its cache, and
 // uses each chunk of the weight for all of them. For the gradients of x and the weight it takes a
 // chunk of the columns through every token, so that no sum is shared between threads.
-#include "ops/mhc/gates.h"
+#include "ops/mhc/layer/kernels.h"
+#include "ops/mhc/sinkhorn/gates.h"
 #include "ops/mhc/values.h"
 #include "rabbet/detail/parallel.h"
 
@@ -15,10 +16,10 @@ constexpr int64_t kChunk = 2048 / sizeof(T);
 constexpr int kBlockTokens = 16;
 constexpr int kTokensAtOnce = 4;
 
-/// The tokens that are worth waking a thread for.
+/// How many tokens are worth waking a thread for.
 int64_t grain_for(const MhcShape& shape) { return ceil_div(1 << 15, larger(shape.length(), 1)); }
 
-/// The same columns of a few rows.
+/// One chunk of each of a few rows, as type T: where it lies, or converted into a buffer.
 template <class T, int kRows>
 struct Chunks {
   void read(int slot, const void* array, DType dtype, int64_t first, int64_t count) {
@@ -165,7 +166,7 @@ void pre_forward(const MhcPreProblem& problem) {
   });
 }
 
-/// f is one more stream, whose row of the mixing matrix is post.
+/// The gradients of post's inputs. It treats f as one more stream, whose row of mix is post.
 template <class T>
 void update_token_backward(const MhcPostBackwardProblem& problem, int64_t token) {
   const MhcShape& shape = problem.shape;
@@ -214,11 +215,12 @@ void grad_pre_of_token(const MhcPreBackwardProblem& problem, int64_t token) {
   }
 }
 
-/// Fewer than a chunk, so that these columns of the weight and of its gradient stay in L1.
+/// The backward pass takes fewer columns than a chunk has, so that those of the weight and of its
+/// gradient stay in L1.
 template <class T>
 constexpr int64_t kBackwardColumns = 512 / sizeof(T);
 
-/// Uses up `values`.
+/// Rounds `values`, adds the problem's addend if it has one, and stores them. Overwrites `values`.
 template <class T>
 void write_grad_x(const MhcPreBackwardProblem& problem, T* values, int64_t count, int64_t first) {
   const DType dtype = problem.gates.shape.dtype;

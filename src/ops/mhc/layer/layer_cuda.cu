@@ -1,7 +1,7 @@
 // The forward layer on the GPU: the order of its kernels, and the two that only stream. In those a
 // thread takes one run of columns from every stream of a token.
 #include "cuda/overlap.cuh"
-#include "ops/mhc/pieces.cuh"
+#include "ops/mhc/layer/runs.cuh"
 
 namespace rabbet::detail::gpu {
 namespace {
@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(Stored) == 8 ? 2 : 4)
   }
 }
 
-/// Starts from the last token, which the projection has just left in L2.
+/// Makes u. It starts from the last token, which the projection has just left in L2.
 template <class Stored, int kCount, int kStreams>
 __global__ void __launch_bounds__(kThreads, 4)
     collapse_kernel(const __grid_constant__ MhcShape shape, const Stored* x,

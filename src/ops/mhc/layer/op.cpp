@@ -1,4 +1,6 @@
+// pre, post, post_pre and head, and their gradients: checks, staging and plans.
 #include "ops/mhc/arguments.h"
+#include "ops/mhc/layer/kernels.h"
 #include "rabbet/mhc.h"
 
 namespace rabbet::mhc {
@@ -41,7 +43,7 @@ class Layer : public MhcArguments {
     return output(name, view, form.dtype, form.shape);
   }
 
-  /// Leaves `out` null.
+  /// Stages the four inputs of post, and leaves the update's `out` for the caller to set.
   MhcUpdate read_update(const Update& update) {
     return {read("f", update.f, stream()), read("x", update.x, streams()),
             read("post", update.post, gate()), read("mix", update.mix, matrix()), nullptr};
@@ -95,7 +97,7 @@ class Layer : public MhcArguments {
             .grad_mix = write("grad_mix", grad.mix, matrix())};
   }
 
-  /// Also plans the problem, which is then complete.
+  /// Stages the parameters' gradients, plans the problem and takes its scratch. Call it last.
   void write_grads(MhcPreBackwardProblem& problem, const ParameterGrads& grad,
                    const Parameters& of) {
     GatesBackwardProblem& gates = problem.gates;

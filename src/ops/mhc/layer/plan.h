@@ -1,75 +1,25 @@
-// How a GPU divides the projection and its gradient. A block owns a slice of the columns, so that
-// its part of the weight stays in registers, and a group of slices shares a set of tokens.
+// How a GPU divides the projection and its gradient. The columns are cut into slices, and a block
+// owns one, so that its part of the weight stays in registers. A group is one block for each slice,
+// and the groups take turns at the tiles of tokens.
 #pragma once
 
 #include <cstdint>
 
 #include "core/backend.h"
-#include "rabbet/detail/arithmetic.h"
+#include "ops/mhc/shape.h"
 
 namespace rabbet::detail {
 
-inline constexpr int kMaxStreams = 8;
-inline constexpr int kFewStreams = 4;
-inline constexpr int kPieceBytes = 16;
-
-RABBET_HOST_DEVICE constexpr int mix_rows(int n) { return 2 * n + n * n; }
-inline constexpr int kMostMixRows = mix_rows(kMaxStreams);
-
-RABBET_HOST_DEVICE DType sum_dtype_of(DType dtype) {
-  return dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
-}
-
-/// Streams of shape (tokens, n, width).
-struct MhcShape {
-  DType dtype;
-  int64_t tokens;
-  int n;
-  int64_t width;
-
-  [[nodiscard]] RABBET_HOST_DEVICE int64_t length() const { return n * width; }
-  [[nodiscard]] RABBET_HOST_DEVICE DType sum_dtype() const { return sum_dtype_of(dtype); }
-  /// Then arrays of streams, and the weight, are also aligned to a piece.
-  [[nodiscard]] RABBET_HOST_DEVICE bool whole_pieces() const {
-    return dtype != DType::kFloat64 && width * size_of(dtype) % kPieceBytes == 0;
-  }
-  [[nodiscard]] RABBET_HOST_DEVICE int64_t pieces() const {
-    return width * size_of(dtype) / kPieceBytes;
-  }
-  [[nodiscard]] RABBET_HOST_DEVICE bool suits_tensor_cores() const {
-    return n <= kFewStreams && whole_pieces();
-  }
-};
-
-/// Where a token's record keeps the factors of
-///
-///   grad_x[j] = pre[j] * grad_u + shrink * x[j] + sum over r of record[r] * weight[r, j]
-///
-/// Unused places hold 0.
-struct MhcSlopes {
-  int pre;
-  int shrink;
-  int size;
-};
-RABBET_HOST_DEVICE constexpr MhcSlopes slopes_for(int n) {
-  const int streams = n <= kFewStreams ? kFewStreams : kMaxStreams;
-  return {mix_rows(streams), mix_rows(streams) + streams, mix_rows(streams) + 2 * streams};
-}
-
-/// The gradients of bias and scale are summed over batches of this many tokens first.
-RABBET_HOST_DEVICE constexpr int gate_batch(int n) { return n <= kFewStreams ? 32 : 16; }
-RABBET_HOST_DEVICE int64_t gate_batches(const MhcShape& shape) {
-  return ceil_div(shape.tokens, gate_batch(shape.n));
-}
-
 inline constexpr int kTileTokens = 16;
 inline constexpr int kHalfTile = kTileTokens / 2;
+/// The pieces of each stream that a warp multiplies.
 inline constexpr int kWarpPieces = 4;
 
 struct MhcForwardPlan {
   static constexpr int kMostWarps = 8;
   static constexpr int kTilesAhead = 3;
-  static constexpr int kExchangedFloats = 8;  ///< For a token and a slice: one 32-byte sector.
+  static constexpr int kExchangedFloats = 8;  ///< One 32-byte sector for a token and a slice.
+  // Without tensor cores, a block takes this many tokens, and this many columns at a time.
   static constexpr int kGeneralTokens = 64;
   static constexpr int kGeneralStep = 32;
 
@@ -133,7 +83,8 @@ inline MhcBackwardPlan plan_mhc_backward(const MhcShape& shape, int rows, const 
   const int64_t slices = tuned ? ceil_div(shape.pieces(), Plan::kSlicePieces)
                                : ceil_div(shape.length(), Plan::kGeneralColumns);
   const int64_t resident = caps.sm_count * (tuned ? 1 : 8);
-  // A group's sum of the weight's gradient is kept to a fifth of the size of its tokens' streams.
+  // Each group sums the weight's gradient in scratch of its own. With this many tokens a group,
+  // that is at most a fifth of the size of the streams.
   const int64_t least_tokens = 5 * rows * size_of(shape.sum_dtype()) / size_of(shape.dtype);
   return {slices, larger(smaller(resident / larger(slices, 1), shape.tokens / least_tokens), 1)};
 }

@@ -7,8 +7,8 @@
 //   grad_x      (tokens, columns)  =  slopes (tokens, rows) * weight (rows, columns)  + ...
 //   grad_weight (columns, rows)   +=  x (columns, tokens) * slopes (tokens, rows)
 #include "cuda/shared_memory.cuh"
-#include "ops/mhc/gates.h"
 #include "ops/mhc/layer/tf32.cuh"
+#include "ops/mhc/sinkhorn/gates.h"
 
 namespace rabbet::detail::gpu {
 namespace {

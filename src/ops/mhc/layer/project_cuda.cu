@@ -25,7 +25,7 @@ using Plan = MhcForwardPlan;
 constexpr int kSums = kMmaRows + 1;  // The last is the sum of squares.
 constexpr int kUpdateFactors = kFewStreams * (kFewStreams + 1);
 
-/// Offsets in shared memory: the ring, then each warp's sums.
+/// The sizes of what lies in shared memory: first the ring of tiles, and then each warp's sums.
 struct Layout {
   int row_bytes;
   int token_bytes;
@@ -42,8 +42,9 @@ struct Layout {
         total_bytes(stages * stage_bytes + plan.warps * kTileTokens * kSums * 4) {}
 };
 
-/// A warp's columns of the weight. Lane (g, q) has piece q of rows g, g + 8 and g + 16; the order
-/// of the columns does not matter to a sum, so neighbours in a piece stand for depths q and q + 4.
+/// A warp's columns of the weight. With g and q as in multiply_tiles, a lane has piece q of rows g,
+/// g + 8 and g + 16. A sum may take the columns in any order, so two neighbours in a piece stand
+/// for the tile's columns q and q + 4.
 template <class Stored>
 class Projector {
  public:
@@ -123,7 +124,7 @@ class Projector {
   Tf32<Stored> weight_[kFewStreams][kRowTiles][kValues / 2][2];
 };
 
-/// One piece of each stream of a token, and what its owner does with it.
+/// One piece of each stream of a token, and the steps that the thread which owns them takes.
 template <class Stored, bool kUpdates>
 struct OwnPieces {
   using Piece = Run<Stored>;
@@ -270,7 +271,7 @@ __global__ void __launch_bounds__(Plan::kMostWarps* kWarpSize, 1)
                         layout, warp_sums + warp * kTileTokens * kSums);
       __syncthreads();
 
-      // The exchange goes to the threads that have fewer shares to store.
+      // The last threads send, since they have fewer shares to store below.
       const int word = blockDim.x - 1 - threadIdx.x;
       if (exchanges && word < Exchange::kTileWords) {
         const int row = word % Plan::kExchangedFloats;
@@ -309,7 +310,7 @@ constexpr int kFinishers = 4;
 /// Makes u for the tiles that project_kernel has left, with the bits that it would have given them.
 /// There are none when the projection had the GPU to itself.
 template <class Stored>
-__global__ void __launch_bounds__(Plan::kMostWarps* kWarpSize, kFinishers)
+__global__ void __launch_bounds__(Plan::kMostWarps* kWarpSize, blocks_per_sm(kFinishers))
     finish_kernel(const __grid_constant__ MhcPreProblem problem) {
   const Plan& plan = problem.plan;
   const MhcShape& shape = problem.gates.shape;

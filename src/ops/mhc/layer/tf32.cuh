@@ -6,21 +6,21 @@
 
 #include <cuda_pipeline_primitives.h>
 
-#include "ops/mhc/pieces.cuh"
+#include "ops/mhc/layer/runs.cuh"
 
 namespace rabbet::detail::gpu {
 
 inline constexpr int kMmaRows = mix_rows(kFewStreams);
 inline constexpr int kRowTiles = kMmaRows / 8;
 
-/// A factor of a product with streams of type Stored.
+/// A factor of a product with streams of type Stored: `high`, plus `low` if it is split.
 template <class Stored>
 struct Tf32 {
   static constexpr bool kSplit = std::is_same_v<Stored, float>;
   uint32_t high;
   uint32_t low;
 
-  /// For a value of the streams.
+  /// For a value of the streams, which needs no rounding.
   __device__ __forceinline__ static Tf32 exact(float value) {
     if constexpr (!kSplit) return {__float_as_uint(value), 0};
     const uint32_t high = __float_as_uint(value) & 0xffffe000;
@@ -57,7 +57,7 @@ __device__ __forceinline__ void multiply_tiles(float (&sums)[4], const Tf32<Stor
   mma_tf32(sums, a[0].high, a[1].high, a[2].high, a[3].high, b[0].high, b[1].high);
 }
 
-/// Starts copying array[index] and what follows it, or zeros unless `inside`.
+/// Starts copying kBytes from array[index] on to shared memory, or zeros if not `inside`.
 template <int kBytes, class T>
 __device__ __forceinline__ void fetch_or_zero(void* to, const T* array, int64_t index,
                                               bool inside) {

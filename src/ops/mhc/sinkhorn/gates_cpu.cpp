@@ -1,5 +1,5 @@
 // The gates and their gradients on the CPU. The logits of mix are left for Sinkhorn's own kernels.
-#include "ops/mhc/gates.h"
+#include "ops/mhc/sinkhorn/gates.h"
 #include "rabbet/detail/parallel.h"
 
 namespace rabbet::detail::RABBET_TARGET {

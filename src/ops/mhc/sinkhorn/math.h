@@ -72,7 +72,7 @@ RABBET_TILE_FUNCTION void scale_rounds(V (&p)[kRows][kCols], int rounds, LaneOf<
   }
 }
 
-/// Each row's softmax, plus floor(r, c).
+/// Replaces each row with its softmax, plus floor(r, c).
 template <class V, int kRows, int kCols, class Team, class Floor>
 RABBET_TILE_FUNCTION void softmax_rows(V (&p)[kRows][kCols], const Team& team, const Floor& floor) {
   using T = LaneOf<V>;
@@ -158,7 +158,7 @@ inline constexpr int kRoundsKept = 80 / sizeof(T);
 /// so the divisors are all that a round leaves behind. `history` keeps them:
 ///   void keep_row(int slot, int r, V), keep_column(int slot, int c, V)
 ///   V row(int slot, int r), column(int slot, int c)
-///   void sync()   between keeping and reading, in either order
+///   void sync()   called before kept divisors are read, and before they are replaced
 template <class V, int kRows, int kCols, class Team, class History>
 RABBET_TILE_FUNCTION void sinkhorn_backward_tile(V (&logits)[kRows][kCols], V (&grad)[kRows][kCols],
                                                  int iters, LaneOf<V> eps, const Team& team,

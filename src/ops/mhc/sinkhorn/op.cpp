@@ -1,4 +1,6 @@
+// Sinkhorn and split_sinkhorn, and their gradients: checks and staging.
 #include "ops/mhc/arguments.h"
+#include "ops/mhc/sinkhorn/kernels.h"
 #include "rabbet/mhc.h"
 
 namespace rabbet::mhc {
@@ -6,7 +8,7 @@ namespace {
 
 using namespace detail;
 
-/// All of the problem but its arrays.
+/// Checks the shape and the options. The problem's arrays are left null.
 template <class Args>
 SinkhornProblem describe_matrices(const MhcArguments& call, const Args& args) {
   const TensorView& logits = args.logits;

@@ -1,15 +1,15 @@
 // The gradients of Sinkhorn and of the gates on the GPU. A team runs the rounds again, leaves their
 // divisors in shared memory, and undoes them.
-#include "ops/mhc/gates.h"
-#include "ops/mhc/pieces.cuh"
+#include "ops/mhc/sinkhorn/gates.h"
 #include "ops/mhc/sinkhorn/team.cuh"
+#include "ops/mhc/sums.cuh"
 
 namespace rabbet::detail::gpu {
 namespace {
 
 constexpr int kTile = 4;
 
-/// As many as have room for their divisors in 40 KiB.
+/// A block has as many threads as have room for their divisors in 40 KiB of shared memory.
 template <int kSide>
 constexpr int kThreads = kSide == 1 ? 32 : larger(64, kSide* kSide);
 

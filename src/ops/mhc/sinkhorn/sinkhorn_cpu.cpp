@@ -1,6 +1,6 @@
 // Sinkhorn and its gradient on the CPU. Up to 8 x 8, each SIMD lane owns a matrix and no sum
 // crosses lanes. A larger matrix has its rows laid along the vectors.
-#include "ops/mhc/kernels.h"
+#include "ops/mhc/sinkhorn/kernels.h"
 #include "ops/mhc/sinkhorn/math.h"
 #include "ops/mhc/values.h"
 #include "rabbet/detail/parallel.h"
@@ -11,7 +11,7 @@ namespace {
 template <class T>
 constexpr T kPadding = -__builtin_inf();
 
-// Entry-rounds that are worth waking a thread for.
+// The work that is worth waking a thread for, in entries times rounds.
 constexpr int64_t kGrainWork = 1 << 16;
 
 template <class T>

@@ -1,8 +1,8 @@
-// Sinkhorn on the GPU, with each matrix in a team's registers from its one load to its one store,
-// and the gates, which end in it.
+// Sinkhorn on the GPU, with each matrix in a team's registers from its one load to its one store.
+// The kernel that makes the gates is here too, since its last step is Sinkhorn.
 #include "core/dtypes.h"
 #include "cuda/overlap.cuh"
-#include "ops/mhc/gates.h"
+#include "ops/mhc/sinkhorn/gates.h"
 #include "ops/mhc/sinkhorn/team.cuh"
 
 namespace rabbet::detail::gpu {
@@ -69,7 +69,7 @@ constexpr int kGateThreads = 256;
 template <int kSide>
 constexpr int kMostGateTokens = kThreads / (kSide * kSide);
 
-/// Loads many shares before it adds any: for a few tokens, the latency is all that there is.
+/// Loads many shares before it adds any, since with few tokens the time is all latency.
 template <class T>
 __device__ __forceinline__ T sum_shares(const T* shares, int64_t slices, int64_t stride) {
   constexpr int kAtOnce = 128 / sizeof(T);
@@ -85,7 +85,8 @@ __device__ __forceinline__ T sum_shares(const T* shares, int64_t slices, int64_t
   return sum;
 }
 
-/// A thread for each mix of `block_tokens` tokens, and then a team for each token.
+/// A block takes `block_tokens` tokens. First each thread takes a mix, and then each team the
+/// matrix of a token.
 template <class T, int kSide>
 __global__ void __launch_bounds__(kGateThreads, 2)
     gates_kernel(const __grid_constant__ GatesProblem problem, int block_tokens) {

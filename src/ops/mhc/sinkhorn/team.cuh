@@ -1,4 +1,4 @@
-// A square team of kSide x kSide threads owns a matrix, and each thread a kTile x kTile piece. Up
+// A square team of kSide x kSide threads owns a matrix, and each thread a kTile x kTile tile. Up
 // to 4 x 4 the team is one thread, and nothing is exchanged. Larger teams sum through shuffles;
 // those that span several warps swap their column sums through shared memory.
 #pragma once
@@ -15,11 +15,12 @@ struct MatrixTeam {
   static constexpr int kColumnTerms = kSide;
   static_assert(kSide <= kWarpSize && kThreads % kSize == 0);
 
-  int rows;  ///< Of this thread's piece that are inside the matrix; may be negative.
+  // How many of the tile's rows and columns are inside the matrix. They may be negative.
+  int rows;
   int columns;
   T floor_value;
 
-  /// A team without a matrix owns padding alone, and stays for the shuffles and barriers.
+  /// A team past the last matrix works on padding, since it must join the shuffles and barriers.
   __device__ static MatrixTeam of(bool has_matrix, int n, double floor) {
     return {has_matrix ? n - row() * kTile : 0, n - column() * kTile, static_cast<T>(floor)};
   }

@@ -1,5 +1,5 @@
 // What is done with a matrix once it is built: transpose, product and their gradients, and copies.
-#include "ops/sparse/operands.h"
+#include "ops/sparse/algebra/steps.h"
 
 namespace rabbet::sparse {
 namespace {
@@ -53,7 +53,7 @@ size_t size_or_run(const TransposeBackwardArgs& args, const Context* ctx) {
   });
 }
 
-/// Returns the shape of matrix @ x.
+/// Checks x, and returns the shape of matrix @ x.
 Dims check_operand(const char* op, const Checker& check, const Bsr& matrix, const TensorView& x) {
   const int64_t columns = matrix.grid_cols * matrix.block_cols;
   check.input("x", x, matrix.dtype);

@@ -1,4 +1,4 @@
-// A @ x on the GPU, a tile of BsrProductPlan at a time.
+// A @ x on the GPU, a tile of BsrProductPlan at a time, and its gradient for A's values.
 //
 // cut      Finds the row in which each tile starts.
 // staged   For small blocks and few columns of x. A thread block copies its tile's values and
@@ -6,9 +6,9 @@
 //          multiplies one line of a block by x, and teams add up each row's products.
 //          The next tile's copy runs meanwhile.
 // direct   For the rest: a team walks a row's blocks, for a few elements of the result.
-// join     Adds up, in order, the pieces of the rows that several tiles share.
+// join     Adds up, in order, the fragments of the rows that several tiles share.
 #include "cuda/scalar.cuh"
-#include "ops/sparse/kernels.h"
+#include "ops/sparse/algebra/kernels.h"
 #include "ops/sparse/warp.cuh"
 
 namespace rabbet::detail::gpu {
@@ -18,13 +18,13 @@ __device__ __forceinline__ uint32_t item_count(const Bsr& matrix) {
   return matrix.grid_rows + __ldg(matrix.offsets + matrix.grid_rows);
 }
 
-/// With no items, no tile exists.
+/// Returns 0 if the product is to be skipped, so that no tile exists.
 __device__ __forceinline__ uint32_t items_to_do(const BsrProductProblem& problem) {
   const uint32_t items = item_count(problem.matrix);
   return problem.stopped != nullptr && *problem.stopped != 0 ? 0 : items;
 }
 
-/// A warp a tile.
+/// Each warp finds the first row of one tile.
 __global__ void __launch_bounds__(kThreads, 8)
     cut_kernel(const __grid_constant__ BsrProductProblem problem) {
   const int64_t tile = global_thread() / kWarpSize;
@@ -44,7 +44,7 @@ struct Tile {
   int32_t first_block;
   int32_t last_block;
 
-  /// One that lies past the last item has no blocks.
+  /// A tile that lies past the last item has no blocks.
   __device__ __forceinline__ Tile(const BsrProductProblem& problem, uint32_t index, uint32_t items)
       : index(index) {
     const auto locate = [&](uint32_t tile, int32_t& row, int32_t& block) {
@@ -62,26 +62,27 @@ struct Tile {
     return first_row < matrix.grid_rows;
   }
 
-  /// The part of a row that is in the tile, counted from first_block.
-  struct Piece {
+  /// The blocks of a row that are in the tile, counted from first_block.
+  struct Fragment {
     int32_t begin = 0;
     int32_t end = 0;
     bool began_earlier = false;
   };
 
-  __device__ __forceinline__ Piece piece(const Bsr& matrix, int32_t row) const {
+  __device__ __forceinline__ Fragment fragment(const Bsr& matrix, int32_t row) const {
     const int32_t begin = __ldg(matrix.offsets + row) - first_block;
     const int32_t end = row == last_row ? last_block : __ldg(matrix.offsets + row + 1);
     return {larger(begin, 0), end - first_block, begin < 0};
   }
 
-  /// Delivers one of the `elements` sums of a row's piece.
+  /// Stores one of the `elements` sums of a fragment: in the result if the fragment is the whole
+  /// row, and otherwise in the plan's heads or tails.
   template <class T, class S>
   __device__ __forceinline__ void deliver(const BsrProductProblem& problem, int32_t row,
-                                          Piece piece, int64_t elements, int64_t element,
+                                          Fragment fragment, int64_t elements, int64_t element,
                                           S sum) const {
     const BsrProductPlan& plan = problem.plan;
-    const bool is_head = piece.began_earlier && row != last_row;
+    const bool is_head = fragment.began_earlier && row != last_row;
 
     if (is_head || row == last_row) {
       if (row == problem.matrix.grid_rows) return;
@@ -167,8 +168,8 @@ __device__ __forceinline__ void multiply_lines(const T* values, const int32_t* c
   }
 }
 
-/// kSide is that of a square block, for one aligned column of x; or 0 for any shape. Both sum in
-/// the same order.
+/// kSide is the side of a square block, for one aligned column of x, or 0 for any shape. Both forms
+/// sum in the same order.
 template <class T, class S, int kSide>
 __global__ void __launch_bounds__(kThreads, kSide == 0 || sizeof(T) == 8 ? 4 : 5)
     staged_kernel(const __grid_constant__ BsrProductProblem problem) {
@@ -197,7 +198,7 @@ __global__ void __launch_bounds__(kThreads, kSide == 0 || sizeof(T) == 8 ? 4 : 5
     const Tile next(problem, tile.index + gridDim.x, items);
     const int lines = (tile.last_block - tile.first_block) * rows;
     const uint32_t sums = (tile.last_row - tile.first_row + 1) * rows;
-    // As many threads to a sum as there are to spare.
+    // Each sum gets as large a team of threads as the thread block can spare.
     const int team_shift = smaller(larger(__clz(sums - 1) - __clz(kThreads - 1), 0), 5);
     const int team = 1 << team_shift;
     asm volatile("cp.async.wait_all;" ::: "memory");
@@ -213,11 +214,11 @@ __global__ void __launch_bounds__(kThreads, kSide == 0 || sizeof(T) == 8 ? 4 : 5
         const uint32_t mine = base + (threadIdx.x >> team_shift);
         const int member = threadIdx.x & (team - 1);
         const int32_t row = tile.first_row + mine / rows;
-        const Tile::Piece piece = mine < sums ? tile.piece(matrix, row) : Tile::Piece{};
+        const Tile::Fragment fragment = mine < sums ? tile.fragment(matrix, row) : Tile::Fragment{};
         S sum = 0;
-        const S* end = products + piece.end * rows;
+        const S* end = products + fragment.end * rows;
 #pragma unroll 1
-        for (const S* at = products + (piece.begin + member) * rows + mine % rows; at < end;
+        for (const S* at = products + (fragment.begin + member) * rows + mine % rows; at < end;
              at += 4 * team * rows) {
           S terms[4];
 #pragma unroll
@@ -227,7 +228,7 @@ __global__ void __launch_bounds__(kThreads, kSide == 0 || sizeof(T) == 8 ? 4 : 5
         }
         sum = sum_over_team(sum, team);
         if (mine < sums && member == 0) {
-          tile.deliver<T>(problem, row, piece, rows * width, mine % rows * width + column, sum);
+          tile.deliver<T>(problem, row, fragment, rows * width, mine % rows * width + column, sum);
         }
       }
     }
@@ -235,7 +236,7 @@ __global__ void __launch_bounds__(kThreads, kSide == 0 || sizeof(T) == 8 ? 4 : 5
   }
 }
 
-/// The lines of a block that one thread of direct_kernel takes, and uses each element of x for.
+/// A thread of direct_kernel takes this many lines of a block, which share its loads of x.
 constexpr int kLines = 4;
 
 /// `slabs` thread blocks share a tile, and a team shares the columns of each block.
@@ -262,8 +263,8 @@ __global__ void __launch_bounds__(kThreads, 3)
       const int32_t first_line = group * kLines;
       const int32_t lines = rows - first_line;
       const int32_t row = tile.first_row + rows_on;
-      const Tile::Piece piece = mine < tasks ? tile.piece(matrix, row) : Tile::Piece{};
-      const int64_t first_block = tile.first_block + piece.begin;
+      const Tile::Fragment fragment = mine < tasks ? tile.fragment(matrix, row) : Tile::Fragment{};
+      const int64_t first_block = tile.first_block + fragment.begin;
       S sums[kLines] = {};
 #pragma unroll 1
       for (int32_t c = member; c < cols; c += team) {
@@ -271,7 +272,7 @@ __global__ void __launch_bounds__(kThreads, 3)
             static_cast<const T*>(matrix.values) + (first_block * rows + first_line) * cols + c;
         const T* right = static_cast<const T*>(problem.x) + c * width + column;
 #pragma unroll(sizeof(S) == 4 && sizeof(T) == 4 ? 4 : 2)
-        for (int32_t i = 0; i < piece.end - piece.begin; ++i, left += rows * cols) {
+        for (int32_t i = 0; i < fragment.end - fragment.begin; ++i, left += rows * cols) {
           const auto factor =
               static_cast<S>(right[matrix.columns[first_block + i] * (cols * width)]);
 #pragma unroll
@@ -284,7 +285,7 @@ __global__ void __launch_bounds__(kThreads, 3)
       for (int r = 0; r < kLines; ++r) {
         const S sum = sum_over_team(sums[r], team);
         if (mine < tasks && member == 0 && r < lines) {
-          tile.deliver<T>(problem, row, piece, rows * width, (first_line + r) * width + column,
+          tile.deliver<T>(problem, row, fragment, rows * width, (first_line + r) * width + column,
                           sum);
         }
       }
@@ -292,7 +293,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   }
 }
 
-/// A thread owns one element of a tile's head. Its warp helps when the row has many pieces.
+/// A thread owns one element of a tile's head. Its warp helps when the row has many fragments.
 template <class T, class S>
 __global__ void __launch_bounds__(kThreads, 4)
     join_kernel(const __grid_constant__ BsrProductProblem problem) {
@@ -302,23 +303,25 @@ __global__ void __launch_bounds__(kThreads, 4)
   const auto [index, element] = divide(global_thread(), elements);
   const Tile tile(problem, index, items_to_do(problem));
   const int32_t row = tile.first_row;
-  const bool has_head = row < tile.last_row && tile.piece(problem.matrix, row).began_earlier;
-  int32_t pieces = 0;
+  const bool has_head = row < tile.last_row && tile.fragment(problem.matrix, row).began_earlier;
+  int32_t fragments = 0;
   S sum = 0;
   if (has_head) {
-    pieces = index - (static_cast<uint32_t>(row) + problem.matrix.offsets[row]) / plan.tile_items;
+    fragments =
+        index - (static_cast<uint32_t>(row) + problem.matrix.offsets[row]) / plan.tile_items;
     sum = static_cast<const S*>(plan.heads)[global_thread()];
   }
-  // Piece i is i tiles back.
+  // Fragment i is the tail of the tile that lies i tiles back.
   const S* tails = static_cast<const S*>(plan.tails) + global_thread();
-  if (pieces <= kMostAlone) {
+  if (fragments <= kMostAlone) {
 #pragma unroll 1
-    for (int32_t i = 1; i <= pieces; ++i) sum += tails[-i * elements];
+    for (int32_t i = 1; i <= fragments; ++i) sum += tails[-i * elements];
   }
   const int lane = threadIdx.x % kWarpSize;
-  for (uint32_t left = __ballot_sync(kAllLanes, pieces > kMostAlone); left != 0; left &= left - 1) {
+  for (uint32_t left = __ballot_sync(kAllLanes, fragments > kMostAlone); left != 0;
+       left &= left - 1) {
     const int owner = __ffs(left) - 1;
-    const int32_t count = __shfl_sync(kAllLanes, pieces, owner);
+    const int32_t count = __shfl_sync(kAllLanes, fragments, owner);
     S part = 0;
 #pragma unroll 8
     for (int32_t i = lane + 1; i <= count; i += kWarpSize)
@@ -328,6 +331,37 @@ __global__ void __launch_bounds__(kThreads, 4)
   }
   using Out = ProductResult<T, S>;
   if (has_head) static_cast<Out*>(problem.out)[row * elements + element] = static_cast<Out>(sum);
+}
+
+/// `team` neighbouring threads own an element of out, and share the columns of left and right.
+template <class T>
+__global__ void __launch_bounds__(kThreads, 4) outer_blocks_kernel(OuterProblem problem, int team) {
+  const Bsr& matrix = problem.matrix;
+  const int32_t size = matrix.block_rows * matrix.block_cols;
+  const int64_t stored = int64_t{matrix.offsets[matrix.grid_rows]} * size;
+  const int64_t elements = problem.out_room * size;
+  const int teams = kThreads / team;
+  const int member = threadIdx.x % team;
+  for (int64_t base = int64_t{blockIdx.x} * teams; base < elements; base += gridDim.x * teams) {
+    const int64_t i = base + threadIdx.x / team;
+    Sum<T> sum = 0;
+    if (i < stored) {
+      const auto [block, element] = divide(i, size);
+      const auto [r, c] = divide<int32_t>(element, matrix.block_cols);
+      const T* left = static_cast<const T*>(problem.left) +
+                      (problem.rows[block] * matrix.block_rows + r) * problem.width;
+      const T* right = static_cast<const T*>(problem.right) +
+                       (matrix.columns[block] * matrix.block_cols + c) * problem.width;
+#pragma unroll 1
+      for (int64_t j = member; j < problem.width; j += team) {
+        sum += static_cast<Sum<T>>(left[j]) * static_cast<Sum<T>>(right[j]);
+      }
+    }
+    sum = sum_over_team(sum, team);
+    if (i < elements && member == 0) {
+      static_cast<T*>(problem.out)[i] = static_cast<T>(problem.negates ? -sum : sum);
+    }
+  }
 }
 
 template <class T, class S>
@@ -358,7 +392,8 @@ void multiply_in(const BsrProductProblem& problem, const Queue& queue) {
   }
   if (plan.staged) {
     const auto kernel = staged_kernel_for<T, S>(problem);
-    // The second wave goes to the SMs that end first, which evens out their speeds.
+    // The grid is two waves. The second goes to the SMs that end first, which evens out their
+    // speeds.
     int64_t blocks = plan.most_tiles;
     if (blocks > 2 * queue.caps.sm_count) {
       int resident = 0;
@@ -389,6 +424,15 @@ void multiply(const BsrProductProblem& problem, const Queue& queue) {
   }
   visit(ValueTypes{}, problem.matrix.dtype,
         [&]<class T>(T) { multiply_in<T, Sum<T>>(problem, queue); });
+}
+
+void outer_blocks(const OuterProblem& problem, const Queue& queue) {
+  const int team = team_for(problem.width / 2);
+  const int64_t elements = problem.out_room * problem.matrix.block_rows * problem.matrix.block_cols;
+  visit(FloatTypes{}, problem.matrix.dtype, [&]<class T>(T) {
+    launch(outer_blocks_kernel<T>, looping_grid(elements * team, queue), queue.stream, problem,
+           team);
+  });
 }
 
 }  // namespace rabbet::detail::gpu

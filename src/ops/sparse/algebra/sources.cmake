@@ -1,3 +1,4 @@
 rabbet_sources(
-  HOST op.cpp
-  PORTABLE product_cuda.cu transpose_cuda.cu)
+  HOST op.cpp steps.cpp
+  CPU dense_cpu.cpp product_cpu.cpp transpose_cpu.cpp
+  PORTABLE dense_cuda.cu product_cuda.cu transpose_cuda.cu)

@@ -1,58 +1,20 @@
-// Maps turned round on the GPU: from an item to its segment, and from a structure to its transpose.
+// The structure of a transpose on the GPU.
 //
 // A transpose first looks for each block's mirror image. If all have one, as in a mesh's matrix,
 // the structure is its own transpose and the kernels that follow find nothing to do. Otherwise they
 // deal the blocks into columns and sort those, as an assembly does.
-#include "ops/sparse/kernels.h"
-#include "ops/sparse/warp.cuh"
+#include "ops/sparse/algebra/kernels.h"
+#include "ops/sparse/segments.cuh"
 
 namespace rabbet::detail::gpu {
 namespace {
 
-/// Sets the segment of each of a thread's items, or -1 past the last. For a whole thread block,
-/// which first narrows the search to the segments that it touches.
-__device__ __forceinline__ void find_segments(const Segments& segments, int32_t (&found)[kItems]) {
-  __shared__ int32_t bounds[2];
-  const int32_t count = segments.size();
-  const int32_t items = segments.start(count);
-  const int64_t first = item(0) - threadIdx.x;
-  const bool searches = segments.offsets != nullptr && first < items;
-  if (searches) {
-    if (const int warp = threadIdx.x / kWarpSize; warp < 2) {
-      const int32_t edge = smaller<int64_t>(first + warp * (kThreads * kItems - 1), items - 1);
-      const int32_t segment = warp_partition_point(
-          0, count, [&](int32_t s) { return __ldg(segments.offsets + s + 1) <= edge; });
-      if (threadIdx.x % kWarpSize == 0) bounds[warp] = segment;
-    }
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kItems; ++i) found[i] = bounds[0];
-    // The searches keep in step, so that their loads are in flight together.
-    for (uint32_t left = bounds[1] - bounds[0] + 1; left > 1; left -= left / 2) {
-#pragma unroll
-      for (int i = 0; i < kItems; ++i) {
-        if (__ldg(segments.offsets + found[i] + left / 2) <= item(i)) found[i] += left / 2;
-      }
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < kItems; ++i) found[i] = item(i) >= items ? -1 : searches ? found[i] : item(i);
-}
-
-__global__ void __launch_bounds__(kThreads, 8)
-    label_kernel(Segments segments, const int32_t* places, int32_t* labels) {
-  int32_t found[kItems];
-  find_segments(segments, found);
-#pragma unroll
-  for (int i = 0; i < kItems; ++i) {
-    if (found[i] >= 0) labels[places == nullptr ? item(i) : places[item(i)]] = found[i];
-  }
-}
-
+/// Writes the row of each block, and the transpose that a symmetric structure would have. A block
+/// without a mirror image sets blocks_to_sort, and the later kernels then replace that transpose.
 __global__ void __launch_bounds__(kThreads, 6)
     mirror_kernel(Bsr matrix, int32_t* rows, const __grid_constant__ StructureProblem problem) {
   int32_t* to_sort = &problem.scratch.counters->blocks_to_sort;
-  // Every thread's reading or writing that one word would take longer than the search.
+  // Only one thread reads and writes that word. If all did, it would take longer than the search.
   const bool refuted = threadIdx.x == 0 && __ldcg(to_sort) != 0;
   int32_t found[kItems];
   find_segments(rows_of(matrix), found);
@@ -92,7 +54,8 @@ __global__ void __launch_bounds__(kThreads, 6)
     *to_sort = matrix.offsets[matrix.grid_rows];
 }
 
-/// With no repeats, the rows' starts are the offsets. `own_offsets` is a square matrix's, or null.
+/// A transpose has no repeats, so the starts of its sorted rows are its offsets. If nothing was
+/// sorted, it has the matrix's `own_offsets`, which are null unless the grid is square.
 __global__ void __launch_bounds__(kThreads, 8)
     copy_offsets_kernel(const __grid_constant__ StructureProblem problem,
                         const int32_t* own_offsets) {
@@ -100,11 +63,6 @@ __global__ void __launch_bounds__(kThreads, 8)
   const int64_t row = global_thread();
   if (row > problem.triplets.grid_rows) return;
   problem.offsets[row] = (mirrored ? own_offsets : problem.scratch.row_starts)[row];
-}
-
-__global__ void __launch_bounds__(kThreads, 8) find_diagonal_kernel(Bsr matrix, int32_t* blocks) {
-  const int64_t row = global_thread();
-  if (row < matrix.grid_rows) blocks[row] = find_block(matrix.offsets, matrix.columns, row, row);
 }
 
 }  // namespace
@@ -124,23 +82,6 @@ void transpose_structure(const Bsr& matrix, int32_t* rows, StructureProblem prob
   sort_rows(problem, queue);
   launch(copy_offsets_kernel, {ceil_div(matrix.grid_cols + 1, kThreads), kThreads}, queue.stream,
          problem, square ? matrix.offsets : nullptr);
-}
-
-void label_items(const Segments& segments, int32_t* labels, const Queue& queue) {
-  launch(label_kernel, grid_for(segments.room), queue.stream, segments, nullptr, labels);
-}
-
-void label_places(const Segments& segments, const int32_t* places, int32_t* labels, int64_t size,
-                  const Queue& queue) {
-  check_cuda(
-      cudaMemsetAsync(labels, -1, size * sizeof(int32_t), static_cast<cudaStream_t>(queue.stream)),
-      "fill memory");
-  launch(label_kernel, grid_for(segments.room), queue.stream, segments, places, labels);
-}
-
-void find_diagonal(const Bsr& matrix, int32_t* blocks, const Queue& queue) {
-  launch(find_diagonal_kernel, {ceil_div(matrix.grid_rows, kThreads), kThreads}, queue.stream,
-         matrix, blocks);
 }
 
 }  // namespace rabbet::detail::gpu

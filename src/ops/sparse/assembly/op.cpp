@@ -1,4 +1,5 @@
 // Building a matrix: from triplets at once or by a plan, and the gradient of that.
+#include "ops/sparse/assembly/kernels.h"
 #include "ops/sparse/operands.h"
 
 namespace rabbet::sparse {
@@ -8,7 +9,7 @@ using namespace detail;
 
 constexpr DTypeSet kIndices = DTypeSet(DType::kInt32) | DType::kInt64;
 
-/// Returns the shape of a matrix's values with room for `room` blocks.
+/// Checks the triplets' values, and returns the shape of those of a matrix with room for `room`.
 Dims check_values(const char* op, const Checker& check, const char* name, const TensorView& values,
                   int64_t n, int64_t element_nodes, int64_t room) {
   check.input(name, values, kSparseValues);
@@ -39,7 +40,7 @@ void check_new_map(const Checker& check, const SummationMap& map, int64_t n) {
   check.output("sources", map.sources, DType::kInt32, {n});
 }
 
-/// Returns the number of triplets.
+/// Checks the arrays of a plan, and returns its number of triplets.
 int64_t check_plan(const Checker& check, const TensorView& offsets, const SummationMap& map) {
   constexpr int64_t kMostOffsets = int64_t{INT32_MAX} + 1;
   check.range("the length of offsets", check_indices(check, "offsets", offsets), 1, kMostOffsets);
@@ -50,7 +51,7 @@ int64_t check_plan(const Checker& check, const TensorView& offsets, const Summat
   return n;
 }
 
-/// Each block's range of sources, for a matrix with this much room.
+/// Returns each block's range of sources, for a matrix with this much room.
 Segments stage_plan(Frame& frame, const TensorView& offsets, const SummationMap& map,
                     int64_t room) {
   const int32_t* first_offset = index_input(frame, offsets);

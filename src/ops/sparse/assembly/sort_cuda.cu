@@ -3,7 +3,7 @@
 // that a row of any length takes O(n log n) and the whole GPU.
 #include <bit>
 
-#include "ops/sparse/kernels.h"
+#include "ops/sparse/assembly/kernels.h"
 #include "ops/sparse/warp.cuh"
 
 namespace rabbet::detail::gpu {
@@ -67,7 +67,8 @@ __device__ __forceinline__ void sort_in_registers(const uint64_t* row, int lengt
   }
 }
 
-/// Sets the heads' bits from key `first` on. Lanes or calls with `half` 0 and 1 do a word each.
+/// Sets `bits` in scratch.heads, from key `first` on. They may straddle two words, so call it with
+/// `half` 0 and with `half` 1, from one lane or from two.
 __device__ __forceinline__ void mark_heads(const StructureProblem& problem, int32_t first,
                                            uint32_t bits, int half) {
   const auto word = static_cast<uint32_t>(uint64_t{bits} << first % 32 >> 32 * half);
@@ -163,6 +164,7 @@ __global__ void __launch_bounds__(kThreads, blocks_per_sm(5))
   }
 }
 
+/// The row that entry `slot` of scratch.row_tiles belongs to, and that tile's place in it.
 struct LongRow {
   int32_t start;
   int32_t length;
@@ -177,14 +179,15 @@ struct LongRow {
     tile_length = smaller(length - tile_start, kTileKeys);
   }
 
-  /// Where the row is before merge round `round`. It starts wherever lets it end in `keys`.
+  /// Where the row is before merge round `round`. Each round moves it to the other array of keys,
+  /// and it starts in the one that lets it end in `keys`.
   __device__ uint64_t* before_round(const StructureScratch& scratch, int round) const {
     return ((merge_rounds(length) - round) % 2 == 0 ? scratch.keys : scratch.spare_keys) + start;
   }
 };
 
-/// Each thread's kKeysEach keys, from the `done`-th on, of the merge of the runs [begin, middle)
-/// and [middle, end), which replace them once the whole thread block has read them.
+/// Merges the sorted runs [begin, middle) and [middle, end) in place. The whole thread block must
+/// call it, and a thread makes the kKeysEach keys that follow the first `done` of the result.
 __device__ __forceinline__ void merge_in_shared(SharedKeys<kTileKeys>& keys, int begin, int middle,
                                                 int end, int done) {
   __syncthreads();
@@ -247,7 +250,8 @@ __global__ void __launch_bounds__(kThreads, 4) sort_tiles_kernel(StructureScratc
   }
 }
 
-/// How many of the `count` smallest keys of two sorted runs come from the first. For a whole warp.
+/// How many of the `count` smallest keys of two sorted runs come from the first. The whole warp
+/// must call it.
 __device__ int32_t taken_from_first(const uint64_t* first, int32_t first_length,
                                     const uint64_t* second, int32_t second_length, int32_t count) {
   return warp_partition_point(
@@ -288,8 +292,9 @@ __device__ void merge_tile(const StructureScratch& scratch, const LongRow& row, 
   write_tile(keys, row.before_round(scratch, round + 1) + row.tile_start, row.tile_length);
 }
 
-/// Every round in one launch, since most inputs need none. Merges are taken in order of round, so a
-/// block only ever waits for merges that running blocks already hold.
+/// All rounds are one launch, since most inputs need none. A thread block takes merges from a
+/// counter, in order of round, so it waits only for merges that running blocks already hold. The
+/// blocks therefore need not all be resident.
 __global__ void __launch_bounds__(kThreads, 5) merge_tiles_kernel(StructureScratch scratch) {
   __shared__ int32_t merge;
   StructureCounters& counters = *scratch.counters;

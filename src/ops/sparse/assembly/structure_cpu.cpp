@@ -6,20 +6,19 @@
 #include <algorithm>
 
 #include "cpu/simd.h"
-#include "ops/sparse/kernels.h"
-#include "rabbet/detail/parallel.h"
-#include "rabbet/runtime.h"
+#include "ops/sparse/assembly/kernels.h"
+#include "ops/sparse/cpu.h"
 
 namespace rabbet::detail::RABBET_TARGET {
 namespace {
 
 constexpr int kMostSlices = 64;
 constexpr int kMostBands = 256;
-constexpr int64_t kGrain = 1 << 14;
 constexpr int kRankSortKeys = 32 * kLanes<int32_t>;
 
-/// Sorts keys that are in order of position. A short row compares each column with all the others,
-/// a vector at a time and with no branch to mispredict; a key's rank is how many come before it.
+/// Sorts a row's keys, which must be in order of position. In a short row, a key's place is the
+/// number of keys that come before it. Counting those takes vector comparisons, and no branch that
+/// could be mispredicted.
 void sort_row(uint64_t* keys, int length) {
   if (length > kRankSortKeys) {
     std::sort(keys, keys + length, [](uint64_t a, uint64_t b) { return a < b; });
@@ -45,13 +44,6 @@ void sort_row(uint64_t* keys, int length) {
     for (int j = last; j < length; ++j) ranks -= mine > columns[j];
     for (int i = first; i < last; ++i) keys[ranks[i - first]] = unsorted[i];
   }
-}
-
-template <class Function>
-void each(int64_t count, const Function& function) {
-  parallel_for(count, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) function(i);
-  });
 }
 
 class Builder {
@@ -124,7 +116,8 @@ class Builder {
     }
   }
 
-  /// Leaves each row's end in row_starts.
+  /// Sorts the band's keys and counts its blocks. It leaves each row's end, not its start, in
+  /// row_starts.
   void sort_band(int64_t band) {
     const auto [first_row, last_row] = band_rows(band);
     const int32_t begin = band_starts_[band];
@@ -184,85 +177,10 @@ class Builder {
   int32_t band_blocks_[kMostBands];  ///< First counts, then each band's first block.
 };
 
-template <class Function>
-void for_each_item(const Segments& segments, const Function& function) {
-  parallel_for(segments.size(), kGrain / 4, [&](int64_t begin, int64_t end) {
-    for (auto segment = static_cast<int32_t>(begin); segment < end; ++segment) {
-      const int32_t last = segments.start(segment + 1);
-      for (int32_t item = segments.start(segment); item < last; ++item) function(segment, item);
-    }
-  });
-}
-
 }  // namespace
 
 void build_structure(const StructureProblem& problem, const Queue& /*queue*/) {
   Builder(problem).run();
-}
-
-// A counting sort of the blocks by column. It is stable, so the number of slices changes nothing.
-void transpose_structure(const Bsr& matrix, int32_t* /*rows*/, StructureProblem problem,
-                         const Queue& /*queue*/) {
-  const int64_t cols = matrix.grid_cols;
-  const int64_t blocks = matrix.offsets[matrix.grid_rows];
-  // Each slice has a counter for every column, and those past the first slice's lie in the keys.
-  const auto slices = smaller<int64_t>(blocks / larger(cols, kGrain) + 1, num_threads());
-  const auto first_block = [&](int64_t slice) {
-    return static_cast<int32_t>(blocks * slice / slices);
-  };
-  const auto counters = [&](int64_t slice) {
-    return slice == 0 ? problem.scratch.row_starts
-                      : reinterpret_cast<int32_t*>(problem.scratch.keys) + (slice - 1) * cols;
-  };
-
-  each(slices, [&](int64_t slice) {
-    int32_t* counts = counters(slice);
-    std::memset(counts, 0, cols * sizeof(int32_t));
-    const int32_t end = first_block(slice + 1);
-    for (int32_t block = first_block(slice); block < end; ++block) ++counts[matrix.columns[block]];
-  });
-  int32_t total = 0;
-  for (int64_t col = 0; col < cols; ++col) {
-    problem.offsets[col] = total;
-    for (int64_t slice = 0; slice < slices; ++slice) {
-      total += std::exchange(counters(slice)[col], total);
-    }
-  }
-  problem.offsets[cols] = total;
-
-  each(slices, [&](int64_t slice) {
-    int32_t* next = counters(slice);
-    int32_t block = first_block(slice);
-    const int32_t end = first_block(slice + 1);
-    const auto rows = static_cast<int32_t>(matrix.grid_rows);
-    for (int32_t row = lower_bound(matrix.offsets + 1, 0, rows, block); block < end; ++row) {
-      for (const int32_t last = smaller(matrix.offsets[row + 1], end); block < last; ++block) {
-        const int32_t place = next[matrix.columns[block]]++;
-        problem.columns[place] = row;
-        problem.sources[place] = block;
-      }
-    }
-  });
-}
-
-void label_items(const Segments& segments, int32_t* labels, const Queue& /*queue*/) {
-  for_each_item(segments, [=](int32_t segment, int32_t item) { labels[item] = segment; });
-}
-
-void label_places(const Segments& segments, const int32_t* places, int32_t* labels, int64_t size,
-                  const Queue& /*queue*/) {
-  parallel_for(size, 16 * kGrain, [&](int64_t begin, int64_t end) {
-    std::memset(labels + begin, -1, (end - begin) * sizeof(int32_t));
-  });
-  for_each_item(segments, [=](int32_t segment, int32_t item) { labels[places[item]] = segment; });
-}
-
-void find_diagonal(const Bsr& matrix, int32_t* blocks, const Queue& /*queue*/) {
-  parallel_for(matrix.grid_rows, kGrain / 4, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      blocks[row] = find_block(matrix.offsets, matrix.columns, row, row);
-    }
-  });
 }
 
 }  // namespace rabbet::detail::RABBET_TARGET

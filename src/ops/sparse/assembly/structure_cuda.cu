@@ -13,7 +13,7 @@
 #include <cub/block/block_scan.cuh>
 #include <cub/device/device_scan.cuh>
 
-#include "ops/sparse/kernels.h"
+#include "ops/sparse/assembly/kernels.h"
 #include "ops/sparse/warp.cuh"
 
 namespace rabbet::detail::gpu {
@@ -25,13 +25,14 @@ constexpr int kListKeys = kListThreads * kItems;
 constexpr int64_t kFewestListed = 3 << 20;
 constexpr int64_t kMostListed = int64_t{kMostLists} * kMostLists << kWindowShift;
 
-/// Each triplet's place in its row, until the keys have been scattered or listed.
+/// Each triplet's place in its row. These borrow `sources`, which is written only after the keys
+/// have been scattered or listed.
 __device__ int32_t* places(const StructureProblem& problem) { return problem.sources; }
 
 RABBET_HOST_DEVICE bool may_list(int64_t n) { return n >= kFewestListed && n <= kMostListed; }
 
-/// A lone key fills a quarter of a sector, and memory takes such writes several times more slowly
-/// than it takes three passes of whole ones.
+/// Whether the keys go by way of lists. A lone key fills a quarter of a sector, and memory takes
+/// such writes several times more slowly than three passes of whole sectors.
 __device__ bool is_shuffled(const StructureProblem& problem, int64_t real) {
   return may_list(real) &&
          problem.scratch.counters->shuffled_tiles > real / (2 * kThreads * kItems);
@@ -68,7 +69,7 @@ __global__ void __launch_bounds__(kThreads)
     const int32_t place = __shfl_sync(kAllLanes, starts[i], leaders[i]) + lane - leaders[i];
     if (item(i) < real) places(problem)[item(i)] = rows[i] >= 0 ? place : -1;
   }
-  // The first warp's first triplets stand for the thread block's.
+  // The first warp judges for the thread block whether neighbouring triplets have distant rows.
   if (threadIdx.x >= kWarpSize) return;
   const int32_t before = __shfl_up_sync(kAllLanes, rows[0], 1);
   const bool far =
@@ -78,7 +79,8 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-/// The keys of a thread's triplets, `spacing` apart, and where they go: -1 for a skipped one.
+/// Makes the keys of a thread's triplets, which are `spacing` apart. at[i] is where key i belongs
+/// in scratch.keys, or -1 for a skipped triplet.
 __device__ __forceinline__ void make_keys(const StructureProblem& problem, int64_t first,
                                           int spacing, int64_t real, uint64_t (&keys)[kItems],
                                           int32_t (&at)[kItems]) {
@@ -118,7 +120,8 @@ struct Lists {
   int shift;
 };
 
-/// Adds a thread block's keys to lists first_list and up, in runs.
+/// Adds a thread block's keys to the lists from first_list on. It groups them in shared memory
+/// first, so that each list gets one run of neighbouring writes.
 __device__ __forceinline__ void add_to_lists(const Lists& lists, int32_t first_list,
                                              const uint64_t (&keys)[kItems],
                                              const int32_t (&at)[kItems]) {
@@ -268,7 +271,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-/// An exclusive sum.
+/// Replaces each count with the sum of those before it.
 void scan_in_place(const StructureScratch& scratch, int32_t* counts, int64_t size,
                    const Queue& queue) {
   size_t bytes = scratch.scan_bytes;

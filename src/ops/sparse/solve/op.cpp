@@ -7,7 +7,7 @@
 #include "core/copy.h"
 #include "core/interrupt.h"
 #include "cuda/device.h"
-#include "ops/sparse/operands.h"
+#include "ops/sparse/algebra/steps.h"
 #include "ops/sparse/solve/solve.h"
 
 namespace rabbet::sparse {

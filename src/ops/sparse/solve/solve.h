@@ -11,7 +11,7 @@
 
 #include <cstdint>
 
-#include "ops/sparse/kernels.h"
+#include "ops/sparse/algebra/kernels.h"
 
 namespace rabbet::detail {
 

@@ -1,16 +1,10 @@
 // What the kernels that pass over the streams share: runs of a few values, and sums of them.
 #pragma once
 
-#include "core/dtypes.h"
-#include "cuda/scalar.cuh"
-#include "ops/mhc/kernels.h"
+#include "ops/mhc/layer/kernels.h"
+#include "ops/mhc/sums.cuh"
 
 namespace rabbet::detail::gpu {
-
-/// The types that an array may have when sums are formed in T.
-template <class T>
-using SummedIn = std::conditional_t<std::is_same_v<T, double>, TypeList<double, float>,
-                                    TypeList<float, BFloat16, Float16>>;
 
 template <class Stored>
 inline constexpr int kPieceValues = kPieceBytes / sizeof(Stored);
@@ -41,7 +35,7 @@ struct Run {
     }
   }
 
-  /// value(i) for each i, rounded.
+  /// The run whose value i is value(i), rounded.
   template <class Value>
   __device__ __forceinline__ static Run of(const Value& value) {
     Run run;
@@ -83,7 +77,8 @@ struct Run {
   }
 };
 
-/// The sum of factors[i] * runs[i], rounded once. Those past a token's streams must both be 0.
+/// The sum of factors[i] * runs[i], rounded once. For the streams that a token lacks, the
+/// factor and the run must both be 0.
 template <class Stored, int kCount, int kTerms>
 __device__ __forceinline__ Run<Stored, kCount> combine(const Compute<Stored> (&factors)[kTerms],
                                                        const Run<Stored, kCount> (&runs)[kTerms]) {
@@ -108,26 +103,6 @@ void visit_runs(const MhcShape& shape, const Function& function) {
     }
     function.template operator()<Stored, 1, kMaxStreams>();
   });
-}
-
-inline constexpr int kSummingThreads = 128;
-
-/// Returns the block's sum of values[i] to thread i. The block has up to kSummingThreads threads,
-/// and at least kCount.
-template <class T, int kCount>
-__device__ __forceinline__ T sum_over_block(T (&values)[kCount]) {
-  __shared__ T warp_sums[kSummingThreads / kWarpSize][kCount];
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    values[i] = sum_over_team(values[i], kWarpSize);
-    if (threadIdx.x % kWarpSize == 0) warp_sums[threadIdx.x / kWarpSize][i] = values[i];
-  }
-  __syncthreads();
-  T sum = 0;
-  for (int warp = 0; threadIdx.x < kCount && warp < blockDim.x / kWarpSize; ++warp) {
-    sum += warp_sums[warp][threadIdx.x];
-  }
-  return sum;
 }
 
 }  // namespace rabbet::detail::gpu

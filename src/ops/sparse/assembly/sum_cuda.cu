@@ -1,14 +1,16 @@
-// The passes over a matrix's values on the GPU.
+// Summing the triplets of each block on the GPU. A few threads sum an ordinary block. A crowded
+// one, which has more than kMostInOrder sources, is left to a second kernel and whole thread
+// blocks.
 #include "cuda/scalar.cuh"
-#include "ops/sparse/kernels.h"
+#include "ops/sparse/assembly/kernels.h"
 #include "ops/sparse/warp.cuh"
 
 namespace rabbet::detail::gpu {
 namespace {
 
 static_assert(kThreads == kPartialSums);
-constexpr int kCopiesInFlight = 8;
-/// A block of more than kMostInOrder sources holds a whole probe.
+/// A probe looks at kProbeLength neighbouring sources. At this spacing, every crowded block holds a
+/// whole probe.
 constexpr int kProbeLength = 24;
 constexpr int kProbeSpacing = kMostInOrder - kProbeLength;
 
@@ -57,7 +59,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 5
   }
 }
 
-/// The block of more than kMostInOrder sources whose first probe is at `at`, or -1.
+/// Returns the crowded block whose first probe is at source `at`, or -1 if there is none.
 __device__ int32_t crowded_block_at(const GatherProblem& problem, int64_t at) {
   const int32_t* offsets = problem.blocks.offsets;
   const int32_t blocks = problem.blocks.size();
@@ -111,8 +113,8 @@ __device__ void sum_crowded(const GatherProblem& problem, int64_t block, uint32_
   static_cast<T*>(problem.out)[block * size + element] = static_cast<T>(sum);
 }
 
-/// The blocks that sum_blocks_kernel leaves out. Probes of the sources find them, so that they are
-/// spread over the GPU even when they are neighbours. `team` thread blocks share each one.
+/// Sums the crowded blocks. Finding them by probes spreads them over the GPU, even when they are
+/// neighbours. `team` thread blocks share each one.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 3) sum_crowded_kernel(GatherProblem problem, int team) {
   __shared__ int32_t found[kThreads];
@@ -132,86 +134,6 @@ __global__ void __launch_bounds__(kThreads, 3) sum_crowded_kernel(GatherProblem 
   }
 }
 
-/// A thread keeps to the same elements of every block that it copies, so it divides only once.
-template <class Bits>
-__global__ void __launch_bounds__(kThreads, sizeof(Bits) == 8 ? 4 : 6)
-    copy_blocks_kernel(GatherProblem problem, bool transposes) {
-  const uint32_t rows = problem.block_rows;
-  const uint32_t cols = problem.block_cols;
-  const uint32_t size = rows * cols;
-  const uint32_t team = smaller(size, kThreads);
-  const uint32_t teams = kThreads / team;
-  if (threadIdx.x >= teams * team) return;
-  const uint32_t count = problem.blocks.size();
-  for (uint32_t element = threadIdx.x % team; element < size; element += team) {
-    const Bits* values = static_cast<const Bits*>(problem.values) +
-                         (transposes ? element % rows * cols + element / rows : element);
-    Bits* out = static_cast<Bits*>(problem.out) + element;
-    for (uint32_t first = blockIdx.x * teams * kCopiesInFlight + threadIdx.x / team; first < count;
-         first += gridDim.x * teams * kCopiesInFlight) {
-      int32_t sources[kCopiesInFlight];
-      Bits bits[kCopiesInFlight];
-#pragma unroll
-      for (int i = 0; i < kCopiesInFlight; ++i) {
-        sources[i] = first + i * teams < count ? __ldg(problem.sources + first + i * teams) : -1;
-      }
-#pragma unroll
-      for (int i = 0; i < kCopiesInFlight; ++i) {
-        bits[i] = sources[i] < 0 ? 0 : __ldg(values + uint64_t{size} * uint32_t(sources[i]));
-      }
-#pragma unroll
-      for (int i = 0; i < kCopiesInFlight; ++i) {
-        if (first + i * teams < count) out[uint64_t{size} * (first + i * teams)] = bits[i];
-      }
-    }
-  }
-}
-
-/// `team` neighbouring threads own an element of out, and share the columns of left and right.
-template <class T>
-__global__ void __launch_bounds__(kThreads, 4) outer_blocks_kernel(OuterProblem problem, int team) {
-  const Bsr& matrix = problem.matrix;
-  const int32_t size = matrix.block_rows * matrix.block_cols;
-  const int64_t stored = int64_t{matrix.offsets[matrix.grid_rows]} * size;
-  const int64_t elements = problem.out_room * size;
-  const int teams = kThreads / team;
-  const int member = threadIdx.x % team;
-  for (int64_t base = int64_t{blockIdx.x} * teams; base < elements; base += gridDim.x * teams) {
-    const int64_t i = base + threadIdx.x / team;
-    Sum<T> sum = 0;
-    if (i < stored) {
-      const auto [block, element] = divide(i, size);
-      const auto [r, c] = divide<int32_t>(element, matrix.block_cols);
-      const T* left = static_cast<const T*>(problem.left) +
-                      (problem.rows[block] * matrix.block_rows + r) * problem.width;
-      const T* right = static_cast<const T*>(problem.right) +
-                       (matrix.columns[block] * matrix.block_cols + c) * problem.width;
-#pragma unroll 1
-      for (int64_t j = member; j < problem.width; j += team) {
-        sum += static_cast<Sum<T>>(left[j]) * static_cast<Sum<T>>(right[j]);
-      }
-    }
-    sum = sum_over_team(sum, team);
-    if (i < elements && member == 0) {
-      static_cast<T*>(problem.out)[i] = static_cast<T>(problem.negates ? -sum : sum);
-    }
-  }
-}
-
-template <class Bits>
-__global__ void __launch_bounds__(kThreads) scatter_blocks_kernel(Bsr matrix, Bits* out) {
-  const int32_t size = matrix.block_rows * matrix.block_cols;
-  const int64_t elements = int64_t{matrix.offsets[matrix.grid_rows]} * size;
-  for (int64_t i = global_thread(); i < elements; i += grid_threads()) {
-    const auto [block, element] = divide(i, size);
-    const auto [r, c] = divide<int32_t>(element, matrix.block_cols);
-    const int64_t row = lower_bound<int32_t>(matrix.offsets + 1, 0, matrix.grid_rows, block + 1);
-    const int64_t line = row * matrix.block_rows + r;
-    out[(line * matrix.grid_cols + matrix.columns[block]) * matrix.block_cols + c] =
-        static_cast<const Bits*>(matrix.values)[i];
-  }
-}
-
 }  // namespace
 
 void sum_blocks(const GatherProblem& problem, const Queue& queue) {
@@ -227,33 +149,6 @@ void sum_blocks(const GatherProblem& problem, const Queue& queue) {
     const int64_t teams = smaller(ceil_div(problem.blocks.room, kProbeSpacing),
                                   ceil_div(3 * queue.caps.sm_count, team));
     launch(sum_crowded_kernel<T>, {teams * team, kThreads}, queue.stream, problem, team);
-  });
-}
-
-void copy_blocks(const GatherProblem& problem, bool transposes, const Queue& queue) {
-  const int64_t teams = kThreads / smaller(problem.block_rows * problem.block_cols, kThreads);
-  const int64_t tiles = ceil_div(problem.blocks.most, teams * kCopiesInFlight);
-  visit_size(size_of(problem.dtype), [&]<class Bits>(Bits) {
-    launch(copy_blocks_kernel<Bits>, looping_grid(tiles * kThreads, queue), queue.stream, problem,
-           transposes);
-  });
-}
-
-void outer_blocks(const OuterProblem& problem, const Queue& queue) {
-  const int team = team_for(problem.width / 2);
-  const int64_t elements = problem.out_room * problem.matrix.block_rows * problem.matrix.block_cols;
-  visit(FloatTypes{}, problem.matrix.dtype, [&]<class T>(T) {
-    launch(outer_blocks_kernel<T>, looping_grid(elements * team, queue), queue.stream, problem,
-           team);
-  });
-}
-
-void to_dense(const Bsr& matrix, void* out, const Queue& queue) {
-  const int64_t size = matrix.block_rows * matrix.block_cols;
-  clear(out, matrix.grid_rows * matrix.grid_cols * size * size_of(matrix.dtype), queue.stream);
-  visit_size(size_of(matrix.dtype), [&]<class Bits>(Bits) {
-    launch(scatter_blocks_kernel<Bits>, looping_grid(matrix.room * size, queue), queue.stream,
-           matrix, static_cast<Bits*>(out));
   });
 }
 

@@ -1,4 +1,5 @@
-// One token's way from its mixes to its gates and back, around Sinkhorn, for host and device.
+// The arithmetic that turns one token's mixes into its gates, and its gradient, for host and
+// device. Sinkhorn itself, which makes mix from its logits, is in math.h.
 #pragma once
 
 #include <cmath>
@@ -6,7 +7,7 @@
 
 #include "core/dtypes.h"
 #include "core/math.h"
-#include "ops/mhc/kernels.h"
+#include "ops/mhc/sinkhorn/kernels.h"
 
 namespace rabbet::detail::RABBET_TARGET {
 
@@ -34,7 +35,7 @@ RABBET_HOST_DEVICE T sigmoid(T x) {
   return 1 / (1 + exponential(-x));
 }
 
-/// Unlike s * (1 - s), accurate in both tails.
+/// The sigmoid's derivative, in a form that is accurate in both tails, as s * (1 - s) is not.
 template <class T>
 RABBET_HOST_DEVICE T sigmoid_slope(T x) {
   const T small = exponential(x < 0 ? x : -x);
@@ -46,9 +47,10 @@ RABBET_HOST_DEVICE T norm_factor(T squares, int64_t length, double norm_eps) {
   return 1 / square_root(squares / static_cast<T>(larger(length, 1)) + static_cast<T>(norm_eps));
 }
 
-/// Which of the scales a row has.
+/// The rows of pre, of post and of mix each have a scale of their own.
 RABBET_HOST_DEVICE int scale_index(int row, int n) { return row < n ? 0 : row < 2 * n ? 1 : 2; }
 
+/// The scale and the bias that turn one row's mix into its logit.
 template <class T>
 struct RowAffine {
   T scale;
@@ -65,8 +67,9 @@ RABBET_HOST_DEVICE T pre_gate(T logit, double eps) {
   return sigmoid(logit) + static_cast<T>(eps);
 }
 
-/// Stores a row's gate if it is one of pre or post, and what is saved of it. Returns its logit.
-/// `factor` is the norm's, or 1 for final mixes.
+/// Returns a row's logit. Also stores its gate if the row is one of pre or post, and its mix if the
+/// problem saves those. The mix is `sum` times `factor`, which is the norm's, or 1 if it is in
+/// `sum`.
 template <class T>
 RABBET_HOST_DEVICE T open_gate(const GatesProblem& problem, int64_t token, int row, T sum, T factor,
                                RowAffine<T> affine) {
@@ -95,7 +98,7 @@ struct RowAffines {
   RowAffine<T> rows[kMostMixRows] = {};
 };
 
-/// open_gate for every row of a token. The logits of mix are left in problem.mix.
+/// Calls open_gate for every row of a token. The logits of mix are left in problem.mix.
 template <class T>
 void open_gates(const GatesProblem& problem, int64_t token, const T* sums, T factor,
                 const RowAffines<T>& affines) {
@@ -106,7 +109,7 @@ void open_gates(const GatesProblem& problem, int64_t token, const T* sums, T fac
   }
 }
 
-/// Sinkhorn in place.
+/// The problem that turns the logits of mix into mix, in place.
 inline SinkhornProblem matrices_of(const Gating& gating, void* logits, DType dtype, int64_t count) {
   return {logits, logits, dtype, count, gating.n, gating.iters, gating.eps, gating.eps};
 }
@@ -117,8 +120,8 @@ RABBET_HOST_DEVICE T mix_of(const GatesBackwardProblem& problem, int64_t token, 
   return element<T>(problem.mixes, token * (problem.gating.rows + problem.from_saved) + row);
 }
 
-/// The gradient of a logit of pre or post. For a row of mix, the logit, which Sinkhorn's backward
-/// pass is to replace with its gradient.
+/// For a row of pre or post, returns the gradient of its logit. For a row of mix, returns the
+/// logit, which Sinkhorn's backward pass then replaces with its gradient.
 template <class T>
 RABBET_HOST_DEVICE T begin_gate_gradient(const GatesBackwardProblem& problem, int64_t token,
                                          int row, T mix, RowAffine<T> affine) {
@@ -164,7 +167,7 @@ RABBET_HOST_DEVICE void end_gate_gradients(const GatesBackwardProblem& problem, 
   slopes[at.shrink] = -along_mixes * factor * factor / length;
 }
 
-/// Stores the sum of one of those terms over all tokens.
+/// Stores the sum of a term over all tokens, as an element of the bias's or the scale's gradient.
 template <class T>
 RABBET_HOST_DEVICE void set_term_sum(const GatesBackwardProblem& problem, int term, T sum) {
   const int rows = problem.gating.rows;

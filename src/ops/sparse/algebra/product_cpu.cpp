@@ -1,101 +1,13 @@
-// The passes over a matrix's values on the CPU.
+// A @ x, and its gradient for A's values, on the CPU.
 #include "cpu/simd.h"
-#include "ops/sparse/kernels.h"
-#include "rabbet/detail/parallel.h"
+#include "ops/sparse/algebra/kernels.h"
+#include "ops/sparse/cpu.h"
 
 namespace rabbet::detail::RABBET_TARGET {
 namespace {
 
-constexpr int64_t kGrainElements = 1 << 15;
-/// Sums that are kept at once; a larger block, or a wider x, takes several passes.
-constexpr int kSpan = 64;
-
-/// Calls function(rows, cols), with constants for the square blocks that simulations use, so that
-/// their loops unroll into registers.
-template <class T, class Function>
-void with_block_shape(int64_t rows, int64_t cols, const Function& function) {
-  const auto square = [&]<int64_t kSide>(std::integral_constant<int64_t, kSide> side) {
-    return rows == kSide && cols == kSide && (function(side, side), true);
-  };
-  if (square(std::integral_constant<int64_t, 1>())) return;
-  // Simulations use float32 and float64, which are unsigned integers where they are only copied.
-  if constexpr (std::is_floating_point_v<T> || (std::is_unsigned_v<T> && sizeof(T) >= 4)) {
-    if (square(std::integral_constant<int64_t, 2>())) return;
-    if (square(std::integral_constant<int64_t, 3>())) return;
-    if (square(std::integral_constant<int64_t, 4>())) return;
-    if (square(std::integral_constant<int64_t, 6>())) return;
-  }
-  function(rows, cols);
-}
-
-/// sums[e] = the sum over sources[begin], sources[begin + step], ... of element e of that block.
-template <class T>
-RABBET_HOST_DEVICE void sum_run(const T* values, int64_t size, const int32_t* sources,
-                                int64_t begin, int64_t end, int step, int64_t count, Sum<T>* sums) {
-  const T* block = values + sources[begin] * size;
-  for (int64_t e = 0; e < count; ++e) sums[e] = static_cast<Sum<T>>(block[e]);
-  for (int64_t at = begin + step; at < end; at += step) {
-    block = values + sources[at] * size;
-    for (int64_t e = 0; e < count; ++e) sums[e] += static_cast<Sum<T>>(block[e]);
-  }
-}
-
-template <class T>
-[[gnu::noinline]] void sum_many(const T* values, int64_t size, const int32_t* sources,
-                                int64_t begin, int64_t end, int64_t count, T* out) {
-  Sum<T> sums[kSpan];
-  Sum<T> partial[kSpan];
-  sum_run(values, size, sources, begin, end, kPartialSums, count, sums);
-  for (int i = 1; i < kPartialSums; ++i) {
-    sum_run(values, size, sources, begin + i, end, kPartialSums, count, partial);
-    for (int64_t e = 0; e < count; ++e) sums[e] += partial[e];
-  }
-  for (int64_t e = 0; e < count; ++e) out[e] = static_cast<T>(sums[e]);
-}
-
-template <class T, class Side>
-void sum_range(const GatherProblem& problem, Side rows, Side cols, int64_t begin, int64_t end) {
-  const int64_t size = rows * cols;
-  for (int64_t block = begin; block < end; ++block) {
-    const int32_t first = problem.blocks.offsets[block];
-    const int32_t last = problem.blocks.offsets[block + 1];
-    for (int64_t base = 0; base < size; base += kSpan) {
-      const T* values = static_cast<const T*>(problem.values) + base;
-      T* out = static_cast<T*>(problem.out) + block * size + base;
-      const int64_t count = smaller(size - base, kSpan);
-      if (last - first > kMostInOrder) {
-        sum_many(values, size, problem.sources, first, last, count, out);
-        continue;
-      }
-      Sum<T> sums[kSpan];
-      sum_run(values, size, problem.sources, first, last, 1, count, sums);
-      for (int64_t e = 0; e < count; ++e) out[e] = static_cast<T>(sums[e]);
-    }
-  }
-}
-
-template <class Bits, class Side>
-void copy_range(const GatherProblem& problem, bool transposes, Side rows, Side cols, int64_t begin,
-                int64_t end) {
-  const int64_t size = rows * cols;
-  for (int64_t block = begin; block < end; ++block) {
-    Bits* out = static_cast<Bits*>(problem.out) + block * size;
-    if (problem.sources[block] < 0) {
-      std::memset(out, 0, size * sizeof(Bits));
-      continue;
-    }
-    const Bits* from = static_cast<const Bits*>(problem.values) + problem.sources[block] * size;
-    if (!transposes) {
-      std::memcpy(out, from, size * sizeof(Bits));
-      continue;
-    }
-    for (int64_t c = 0; c < cols; ++c) {
-      for (int64_t r = 0; r < rows; ++r) *out++ = from[r * cols + c];
-    }
-  }
-}
-
-/// A row of 1 x 1 blocks. Terms are added in pairs first, so that fewer additions wait in line.
+/// Multiplies a row of 1 x 1 blocks. Terms are added in pairs first, so that fewer additions depend
+/// on each other.
 template <class S, class T>
 S multiply_scalars(const Bsr& matrix, const T* x, int64_t row) {
   const T* values = static_cast<const T*>(matrix.values);
@@ -138,7 +50,7 @@ void multiply_vector(const Bsr& matrix, Side rows, Side cols, const T* x, Produc
   }
 }
 
-/// Vectorised along the columns of x.
+/// Multiplies a row by several columns of x, and is vectorised along those.
 template <class T>
 void multiply_matrix(const Bsr& matrix, const T* x, T* out, int64_t width, int64_t row) {
   const int64_t rows = matrix.block_rows;
@@ -200,32 +112,7 @@ void for_rows(const Bsr& matrix, int64_t width, FunctionRef<void(int64_t, int64_
       [&](int64_t begin, int64_t end) { body(first_row_from(begin), first_row_from(end)); });
 }
 
-void for_blocks(const GatherProblem& problem, FunctionRef<void(int64_t, int64_t)> body) {
-  parallel_for(problem.blocks.size(),
-               ceil_div(kGrainElements, problem.block_rows * problem.block_cols + 4), body);
-}
-
 }  // namespace
-
-void sum_blocks(const GatherProblem& problem, const Queue& /*queue*/) {
-  for_blocks(problem, [&](int64_t begin, int64_t end) {
-    visit(ValueTypes{}, problem.dtype, [&]<class T>(T) {
-      with_block_shape<T>(problem.block_rows, problem.block_cols, [&](auto rows, auto cols) {
-        sum_range<T>(problem, rows, cols, begin, end);
-      });
-    });
-  });
-}
-
-void copy_blocks(const GatherProblem& problem, bool transposes, const Queue& /*queue*/) {
-  for_blocks(problem, [&](int64_t begin, int64_t end) {
-    visit_size(size_of(problem.dtype), [&]<class Bits>(Bits) {
-      with_block_shape<Bits>(problem.block_rows, problem.block_cols, [&](auto rows, auto cols) {
-        copy_range<Bits>(problem, transposes, rows, cols, begin, end);
-      });
-    });
-  });
-}
 
 void multiply(const BsrProductProblem& problem, const Queue& /*queue*/) {
   if (problem.stopped != nullptr && *problem.stopped != 0) return;
@@ -276,26 +163,6 @@ void outer_blocks(const OuterProblem& problem, const Queue& /*queue*/) {
       std::memset(static_cast<void*>(out), 0, (end - stored) * rows * cols * sizeof(T));
     });
   });
-}
-
-void to_dense(const Bsr& matrix, void* out, const Queue& /*queue*/) {
-  const int64_t rows = matrix.block_rows;
-  const int64_t piece = matrix.block_cols * size_of(matrix.dtype);
-  const int64_t pitch = matrix.grid_cols * piece;
-  parallel_for(matrix.grid_rows * rows, ceil_div(4 * kGrainElements, pitch),
-               [&](int64_t begin, int64_t end) {
-                 for (int64_t line = begin; line < end; ++line) {
-                   char* to = static_cast<char*>(out) + line * pitch;
-                   std::memset(to, 0, pitch);
-                   const int32_t* offsets = matrix.offsets + line / rows;
-                   for (int64_t block = offsets[0]; block < offsets[1]; ++block) {
-                     std::memcpy(to + matrix.columns[block] * piece,
-                                 static_cast<const char*>(matrix.values) +
-                                     (block * rows + line % rows) * piece,
-                                 piece);
-                   }
-                 }
-               });
 }
 
 }  // namespace rabbet::detail::RABBET_TARGET
