@@ -217,24 +217,35 @@ enum class CgStop : uint8_t {
   kMaxiter,
   kBreakdown,  ///< p . A p was not positive, or something was not finite.
   kStalled,    ///< Rounding keeps the true residual above the bound.
+  /// Among the free unknowns the matrix differs from its transpose, by more than rounding.
+  kNotSymmetric,
+  /// The bound is met only because a few very stiff equations, such as penalties, inflate |b|.
+  kPenalties,
 };
 
 struct CgResult {
   int64_t iterations = 0;
   double residual = 0;    ///< The true |b - A x| of the x returned, worked out in float64.
-  bool converged = true;  ///< Whether that is within the bound.
+  bool converged = true;  ///< Whether `stop` is kConverged. If so, that is within the bound.
   CgStop stop = CgStop::kConverged;
   double b_norm = 0;
 };
 
-/// About nine vectors, and 12 or 16 bytes for each element of the diagonal blocks.
+/// About twelve vectors, and 12 or 16 bytes for each element of the diagonal blocks.
 [[nodiscard]] size_t cg_workspace(const CgArgs& args);
 
 /// Solves matrix @ x = b by conjugate gradients.
 ///
 /// It stops at the step where the recurrence meets the bound. If the true residual does not, it
-/// starts again from there for as long as that helps. b = 0 gives x = 0 in no steps, and the size
-/// of b causes no overflow or underflow. The thread count changes no bit; the device may.
+/// starts again from there for as long as that helps. It also goes on if the equations, each
+/// divided by its diagonal entry, miss even the square root of rtol, as with penalties. A matrix
+/// that is not symmetric ends the solve once a few hundred steps have not helped.
+///
+/// A solve that fails returns the x of the smallest residual that it passed. But while the error is
+/// still falling, as when maxiter cuts a sound solve short, it returns the last x.
+///
+/// b = 0 gives x = 0 in no steps, and the size of b causes no overflow or underflow. The thread
+/// count changes no bit; the device may.
 ///
 /// Unlike the other operators it waits for the device, every few dozen steps and at the end of the
 /// iteration, and throws ValueError on a stream that is being captured.
@@ -256,6 +267,7 @@ struct CgBackwardArgs {
 /// Solves matrix @ grad_b = grad_x as cg does, with the fixed unknowns at 0, and returns that
 /// solve's result. Then grad_values = -grad_b @ x^T on the stored blocks, with zeros past their
 /// number, and grad_x0 = grad_x - matrix^T @ grad_b on the fixed unknowns, with zeros elsewhere.
+/// These are wrong unless the matrix is symmetric, so any other gives kNotSymmetric.
 CgResult cg_backward(const CgBackwardArgs& args, const Context& ctx);
 
 }  // namespace rabbet::sparse

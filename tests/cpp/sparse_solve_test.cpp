@@ -76,6 +76,20 @@ TEST_P(Chain, SaysWhyASolveStopped) {
   const sparse::CgResult result = solve({matrix, args.b, args.x});
   EXPECT_EQ(result.stop, sparse::CgStop::kBreakdown);
   EXPECT_FALSE(result.converged);
+
+  assemble({2, -0.25, -1.75, 2, 2, -0.25, -1.75, 0.5});
+  args.matrix = matrix;
+  args.options.maxiter = 3;
+  EXPECT_EQ(solve(args).stop, sparse::CgStop::kNotSymmetric);
+}
+
+TEST_P(Chain, IsSolvedDespiteAPenalty) {
+  assemble({2, -1, -1, 2, 2, -1, -1, 1e15});
+  sparse::CgArgs args{matrix, put(Doubles{0, 0, 7e15}), poisoned<double>({3})};
+  EXPECT_TRUE(solve(args).converged);
+  expect_near(args.x, {1, 2, 7});
+  args.options.maxiter = 1;
+  EXPECT_EQ(solve(args).stop, sparse::CgStop::kPenalties);
 }
 
 TEST_P(Chain, HasGradientsOfAssemblyTransposeAndProduct) {

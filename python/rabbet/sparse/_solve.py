@@ -22,6 +22,8 @@ _CAUSES = (
     "it reached maxiter",
     "it broke down, so A is not positive definite or an input is not finite",
     "more steps no longer help; try float64, or a larger rtol or atol",
+    "A is not symmetric, which both the solve and its gradient need",
+    "penalties, or other very stiff equations, hide the rest; hold those unknowns with fixed=",
 )
 
 
@@ -33,7 +35,7 @@ class CgResult(NamedTuple):
     residual: float
     """The true `|b - A x|`, worked out in float64."""
     converged: bool
-    """Whether that is at most `max(rtol * |b|, atol)`."""
+    """Whether that is at most `max(rtol * |b|, atol)`, and not merely because of penalties."""
 
 
 def _warn_unless_converged(solve: str, report: tuple[int, float, int, float]) -> None:
@@ -133,8 +135,9 @@ def cg(
     """Solve `A x = b` by conjugate gradients, on the device of A. Waits for the end.
 
     It stops at the step where the recurrence meets `max(rtol * |b|, atol)`. If the true residual
-    does not, it goes on for as long as that helps. A solve that does not converge gives a
-    `RuntimeWarning`. Gradients reach A's values, `b` and the fixed part of `x0`, by one more solve.
+    does not, or if penalties have inflated `|b|`, it goes on for as long as that helps. A solve
+    that does not converge returns the best `x` that it reached, with a `RuntimeWarning` that names
+    the cause. Gradients reach A's values, `b` and the fixed part of `x0`, by one more solve.
 
     Args:
         A: Symmetric positive definite, with square blocks of float32 or float64.

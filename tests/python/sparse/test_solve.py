@@ -6,6 +6,7 @@ import pytest
 import scipy.io
 import scipy.linalg
 import scipy.sparse
+import scipy.sparse.linalg
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -37,6 +38,36 @@ def solve(backend, entries, b, side=1, dtype="float64", x0=None, fixed=None, **o
 
 def tridiagonal(size, diagonal=2.0):
     return scipy.sparse.diags_array([-1.0, diagonal, -1.0], offsets=[-1, 0, 1], shape=(size, size))
+
+
+def free_sheet(rng, side=30):
+    """Springs between the neighbours of a square grid. Nothing holds it, so it is singular."""
+    along = scipy.sparse.diags_array([-1.0, 1.0], offsets=[0, 1], shape=(side - 1, side))
+    across = scipy.sparse.eye_array(side)
+    springs = scipy.sparse.vstack(
+        [scipy.sparse.kron(along, across), scipy.sparse.kron(across, along)]
+    )
+    return springs.T @ scipy.sparse.diags_array(rng.uniform(0.5, 2, springs.shape[0])) @ springs
+
+
+def held_by_penalties(penalty):
+    """51 nodes joined by springs, with the ends held at 0 and 1."""
+    matrix, b = tridiagonal(51).tolil(), np.zeros(51)
+    matrix[0, 0] = matrix[-1, -1] = 1 + penalty
+    b[-1] = penalty
+    return matrix, b
+
+
+def convection(size, skew=0.5):
+    diagonals = [-1 - skew, 2.0, -1 + skew]
+    return scipy.sparse.diags_array(diagonals, offsets=[-1, 0, 1], shape=(size, size))
+
+
+def gradient_of_b(backend, entries, grad, side=1, dtype="float64", **options):
+    b = backend.put(np.zeros(len(grad)), dtype).requires_grad_()
+    x = sparse.cg(matrix_of(backend, entries, side, dtype), b, **options).x
+    x.backward(backend.put(grad, dtype))
+    return backend.get(b.grad)
 
 
 def random_system(rng, size):
@@ -178,6 +209,111 @@ def test_breakdown_stops_it(backend, dense, b):
     with pytest.warns(RuntimeWarning, match="broke down"):
         result = solve(backend, dense, b)
     assert (result.x.tolist(), result.iterations, result.converged) == ([0, 0], 0, False)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    ("dtype", "rtol", "reached"), [("float32", 1e-8, 1e-6), ("float64", 1e-18, 1e-13)]
+)
+def test_returns_the_best_that_it_reached(framework, seed, dtype, rtol, reached):
+    rng = np.random.default_rng(seed)
+    matrix, b = free_sheet(rng).astype(dtype), rng.normal(size=900)
+    b = (b - b.mean()).astype(dtype)
+
+    def failed(**options):
+        with pytest.warns(RuntimeWarning, match="did not converge"):
+            result = solve(framework, matrix, b, dtype=dtype, rtol=rtol, **options)
+        residual = np.linalg.norm(b - matrix.astype(float) @ result.x)
+        assert result.residual == pytest.approx(residual, rel=0.1)
+        return result
+
+    best = failed()
+    assert best.residual < reached * np.linalg.norm(b)
+    # Rounding errors pile up within one run, and there may be no steps left for a second.
+    assert failed(maxiter=350).residual < 10 * reached * np.linalg.norm(b)
+    assert failed(x0=best.x, maxiter=100).residual <= 2 * best.residual
+
+
+def test_the_gradient_is_the_best_that_its_solve_reached(torch_device, rng):
+    matrix, grad = free_sheet(rng).astype("float32"), rng.normal(size=900)
+    grad -= grad.mean()
+    with pytest.warns(RuntimeWarning, match="the gradient's solve did not converge"):
+        adjoint = gradient_of_b(torch_device, matrix, grad, dtype="float32", rtol=1e-8)
+    assert np.linalg.norm(grad - matrix.astype(float) @ adjoint) < 1e-6 * np.linalg.norm(grad)
+
+
+def test_a_breakdown_returns_nothing_worse_than_the_start(framework):
+    with pytest.warns(RuntimeWarning, match="broke down"):
+        result = solve(framework, np.diag([1, -0.9]), [1, 1], preconditioner=None)
+    assert (result.x.tolist(), result.iterations) == ([0, 0], 1)
+
+
+def test_a_sound_solve_that_is_cut_short_returns_its_last_step(framework):
+    """The residual of a smooth load rises at first, though every step lowers the error."""
+    matrix, b = tridiagonal(1000).tocsr(), np.ones(1000)
+    x = np.zeros(1000)
+    for _ in range(2):
+        expected = scipy.sparse.linalg.cg(matrix, b, x0=x, maxiter=20)[0]
+        with pytest.warns(RuntimeWarning, match="reached maxiter"):
+            x, _, residual, _ = solve(framework, matrix, b, x0=x, maxiter=20)
+        assert residual > np.linalg.norm(b)
+        np.testing.assert_allclose(x, expected, rtol=1e-8)
+
+
+@both_dtypes
+@pytest.mark.parametrize("penalty", [1e5, 1e8, 1e12])
+@pytest.mark.parametrize("preconditioner", ["block_jacobi", None])
+def test_penalties_do_not_hide_the_other_equations(framework, dtype, penalty, preconditioner):
+    for x0 in (None, np.eye(51)[-1]):
+        system = held_by_penalties(penalty)
+        result = solve(framework, *system, dtype=dtype, x0=x0, preconditioner=preconditioner)
+        assert result.converged
+        # rtol times the condition number of the springs alone.
+        np.testing.assert_allclose(result.x, np.linspace(0, 1, 51), atol=1e-3)
+
+
+def test_penalties_that_leave_it_unsolved_are_named(framework):
+    with pytest.warns(RuntimeWarning, match="penalties.*fixed="):
+        result = solve(framework, *held_by_penalties(1e12), maxiter=5)
+    assert (result.iterations, result.converged) == (5, False)
+    assert solve(framework, *held_by_penalties(1e12), atol=2).iterations == 1
+
+
+@both_dtypes
+@pytest.mark.parametrize(("side", "maxiter"), [(1, None), (2, None), (1, 50)])
+def test_asymmetry_is_named_and_ends_the_solve(framework, rng, dtype, side, maxiter):
+    for b in (np.ones(2000), rng.normal(size=2000)):
+        with pytest.warns(RuntimeWarning, match="A is not symmetric"):
+            result = solve(framework, convection(2000), b, side, dtype, maxiter=maxiter)
+        assert result.iterations < 1000
+        assert result.residual <= 1.001 * np.linalg.norm(b)
+
+
+@pytest.mark.parametrize("kind", ["rounding", "slight", "fixed", "identity"])
+def test_asymmetry_that_does_no_harm_does_not_end_a_slow_solve(framework, kind):
+    matrix = convection(1000, {"rounding": 1e-7, "slight": 1e-4}.get(kind, 0)).tolil()
+    b, first = np.ones(1000), np.arange(1000) == 0
+    if kind in ("fixed", "identity"):
+        matrix[0, :2], b[0] = [1, 0], 0
+    assert solve(framework, matrix, b, fixed=first if kind == "fixed" else None).iterations > 400
+
+
+def test_rounding_and_fixed_rows_are_not_blamed_for_a_breakdown(framework):
+    dense = [[1, 0, 0], [5, 1, 2], [5, 2 + 1e-6, 1]]
+    with pytest.warns(RuntimeWarning, match="broke down"):
+        solve(framework, dense, [0, 1, -1], fixed=[1, 0, 0])
+
+
+@pytest.mark.parametrize("side", [1, 2, 3])
+def test_a_gradient_that_needs_the_transpose_warns(torch_device, rng, side):
+    """Such a solve converges, but its gradient would be that of another matrix."""
+    symmetric, grad = random_system(rng, 60)
+    gradient_of_b(torch_device, symmetric, grad, side)
+    for row, column in [(0, 1), (59, 0), (17, 43), (59, 58)]:
+        dense = symmetric.copy()
+        dense[row, column] += 0.01
+        with pytest.warns(RuntimeWarning, match="gradient.*A is not symmetric"):
+            gradient_of_b(torch_device, dense, grad, side)
 
 
 @pytest.mark.parametrize("name", ["1138_bus", "bcsstk13", "Erdos971", "west0067", "west0479"])

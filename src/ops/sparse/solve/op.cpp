@@ -1,25 +1,12 @@
-// The conjugate gradient method as the host sees it: runs of the recurrence in solve.h, each from
-// the true residual of the x that the one before left.
-#include <cmath>
-#include <limits>
-#include <utility>
-
-#include "core/copy.h"
-#include "core/interrupt.h"
+// Solving, and its gradient: checks and staging.
 #include "cuda/device.h"
 #include "ops/sparse/algebra/steps.h"
-#include "ops/sparse/solve/solve.h"
+#include "ops/sparse/solve/cg.h"
 
 namespace rabbet::sparse {
 namespace {
 
 using namespace detail;
-
-/// The first look comes early, for the systems that need only a few steps.
-constexpr int64_t kStepsToFirstLook = 8;
-constexpr int64_t kStepsToNextLook = 32;
-/// A later run has helped if it leaves less than this share of the residual.
-constexpr double kHelpfulShare = 0.9;
 
 void check_tolerance(const char* op, const char* name, double value) {
   if (!(value >= 0)) throw ValueError(op, name, " is ", value, "; expected 0 or more.");
@@ -50,153 +37,6 @@ Checker check_system(const char* op, const BsrView& matrix, const CgOptions& opt
   return check;
 }
 
-double norm_of(const SolveState& state) {
-  const auto [raised, plain, lowered] = state.squares;
-  if (plain < 0x1p-800) return std::sqrt(raised) / kNormScale;
-  return std::isinf(plain) ? std::sqrt(lowered) * kNormScale : std::sqrt(plain);
-}
-
-class Solver {
- public:
-  Solver(Frame& frame, const Bsr& matrix, const void* b, const CgOptions& options)
-      : options_(options),
-        size_(matrix.grid_rows * matrix.block_rows),
-        step_plan_(frame, matrix, 1),
-        residual_plan_(frame, matrix, 1, true) {
-    problem_.matrix = matrix;
-    problem_.b = b;
-    if (options.fixed) {
-      problem_.fixed = static_cast<const uint8_t*>(frame.dense_input(*options.fixed));
-    }
-    for (void** vector : {&problem_.d, &problem_.r, &problem_.next_r, &problem_.z, &problem_.p,
-                          &problem_.q, &candidate_}) {
-      *vector = frame.take_rows(matrix.dtype, size_, 1, 1).data;
-    }
-    problem_.residual = frame.take<double>(size_);
-    if (options.preconditioner == Preconditioner::kBlockJacobi) {
-      problem_.inverses = frame.take_rows(matrix.dtype, size_, matrix.block_rows, 1).data;
-      problem_.elimination = frame.take<double>(size_ * matrix.block_rows);
-    }
-    problem_.state = frame.take<SolveState>(1);
-    problem_.parts = frame.take<double>(kMostSums * kMostParts);
-  }
-
-  /// x0 may be null.
-  CgResult solve(const void* x0, void* x, const Queue& queue) {
-    queue_ = queue;
-    CgResult result;
-    if (size_ == 0) return result;
-    RABBET_KERNEL(queue.caps, prepare_solve)(problem_, queue);
-    run(Pass::kKeepFixed, x0, x);
-    result.residual = result.b_norm = true_residual(x);
-    if (result.b_norm == 0) return result;
-    if (x0 != nullptr) {
-      copy_vector(x, x0);
-      result.residual = true_residual(x);
-    }
-    result.stop = std::isfinite(result.b_norm) && std::isfinite(result.residual)
-                      ? improve(x, result)
-                      : CgStop::kBreakdown;
-    result.converged = result.stop == CgStop::kConverged;
-    return result;
-  }
-
-  /// After a solve for the adjoint: b - A^T adjoint on the fixed unknowns, and 0 on the rest.
-  void fixed_gradient(const std::optional<TransposedProduct>& product, const void* adjoint,
-                      void* out) {
-    if (size_ == 0) return;
-    if (product) product->run(adjoint, problem_.q, queue_);
-    run(Pass::kFixedGradient, nullptr, out);
-  }
-
- private:
-  CgStop improve(void* x, CgResult& result) {
-    const double bound = larger(options_.rtol * result.b_norm, options_.atol);
-    const int64_t maxiter = options_.maxiter.value_or(10 * size_);
-    CgStop stop = CgStop::kConverged;
-    for (int runs = 0; result.residual > bound; ++runs) {
-      if (stop == CgStop::kBreakdown) return stop;
-      if (result.iterations == maxiter) return CgStop::kMaxiter;
-      if (stop == CgStop::kStalled) return stop;
-
-      // Rounding spoiled the last run, so the next leaves more of the bound to it.
-      const double target = std::ldexp(bound, -smaller(runs, 3));
-      const SolveState state = recur(result.residual, target, maxiter - result.iterations);
-      result.iterations += state.steps;
-      run(Pass::kCorrect, x, candidate_);
-      const double residual = true_residual(candidate_);
-      // The first run has lessened the error, even if the residual has grown.
-      const bool kept = runs == 0 ? std::isfinite(residual) : residual < result.residual;
-      if (!kept || (runs > 0 && residual > kHelpfulShare * result.residual))
-        stop = CgStop::kStalled;
-      if (state.stopped == SolveState::kBrokeDown) stop = CgStop::kBreakdown;
-      if (kept) {
-        copy_vector(x, candidate_);
-        result.residual = residual;
-      }
-    }
-    return CgStop::kConverged;
-  }
-
-  /// One run, from the true residual that was last worked out, whose norm is `norm`.
-  SolveState recur(double norm, double target, int64_t most_steps) {
-    // Past the square of the precision, a run would only make its vectors underflow.
-    const double least_share = problem_.matrix.dtype == DType::kFloat32 ? 0x1p-46 : 0x1p-104;
-    problem_.scale = std::ldexp(1.0, std::ilogb(larger(norm, std::numeric_limits<double>::min())));
-    problem_.inverse_scale = 1 / problem_.scale;
-    const double scaled = larger(target / problem_.scale, norm / problem_.scale * least_share);
-    problem_.target = scaled * scaled;
-    run(Pass::kStart);
-
-    SolveState state{};
-    while (state.stopped == 0 && state.steps < most_steps) {
-      const int64_t steps = state.steps == 0 ? kStepsToFirstLook : kStepsToNextLook;
-      for (int64_t step = smaller(steps, most_steps - state.steps); step > 0; --step) {
-        interruption_.throw_if_requested();
-        RABBET_KERNEL(queue_.caps, multiply)(
-            {problem_.matrix, problem_.p, problem_.q, 1, step_plan_, std::exchange(stepped_, true),
-             &problem_.state->stopped},
-            queue_);
-        run(Pass::kCurvature);
-        run(Pass::kMove);
-        run(Pass::kTurn);
-        std::swap(problem_.r, problem_.next_r);
-      }
-      state = RABBET_KERNEL(queue_.caps, read_state)(problem_, queue_);
-    }
-    return state;
-  }
-
-  /// Returns its norm.
-  double true_residual(const void* x) {
-    RABBET_KERNEL(queue_.caps, multiply)({problem_.matrix, x, problem_.residual, 1, residual_plan_},
-                                         queue_);
-    run(Pass::kResidual);
-    return norm_of(RABBET_KERNEL(queue_.caps, read_state)(problem_, queue_));
-  }
-
-  void run(Pass pass, const void* from = nullptr, void* to = nullptr) {
-    problem_.from = from;
-    problem_.to = to;
-    RABBET_KERNEL(queue_.caps, run_pass)(pass, problem_, queue_);
-  }
-
-  void copy_vector(void* to, const void* from) const {
-    const DType dtype = problem_.matrix.dtype;
-    copy({to, dtype, {size_}}, {from, dtype, {size_}}, queue_);
-  }
-
-  const CgOptions& options_;
-  int64_t size_;
-  BsrProductPlan step_plan_;
-  BsrProductPlan residual_plan_;
-  SolveProblem problem_{};
-  void* candidate_ = nullptr;
-  bool stepped_ = false;
-  Queue queue_;
-  Interruption interruption_;
-};
-
 size_t size_or_run(const CgArgs& args, const Context* ctx, CgResult& result) {
   constexpr const char* kOp = "rabbet.sparse.cg";
   const Checker check = check_system(kOp, args.matrix, args.options, ctx);
@@ -208,7 +48,8 @@ size_t size_or_run(const CgArgs& args, const Context* ctx, CgResult& result) {
   check.output("x", args.x, matrix.dtype, shape);
 
   const void* x0 = args.x0 ? frame.dense_input(*args.x0) : nullptr;
-  Solver solver(frame, matrix, frame.dense_input(args.b), args.options);
+  LinearSystem system(frame, matrix, frame.dense_input(args.b), args.options.fixed);
+  ConjugateGradients solver(frame, system, args.options);
   void* x = frame.dense_output(args.x);
   return frame.run([&](const Queue& queue) { result = solver.solve(x0, x, queue); });
 }
@@ -225,7 +66,8 @@ size_t size_or_run(const CgBackwardArgs& args, const Context* ctx, CgResult& res
   if (args.grad_x0) check.output("grad_x0", *args.grad_x0, matrix.dtype, shape);
 
   const void* x = frame.dense_input(args.x);
-  Solver solver(frame, matrix, frame.dense_input(args.grad_x), args.options);
+  LinearSystem system(frame, matrix, frame.dense_input(args.grad_x), args.options.fixed);
+  ConjugateGradients solver(frame, system, args.options);
   void* adjoint = frame.dense_output(args.grad_b);
   void* grad_x0 = optional_output(frame, args.grad_x0);
   std::optional<ValuesGradient> for_values;
@@ -236,7 +78,14 @@ size_t size_or_run(const CgBackwardArgs& args, const Context* ctx, CgResult& res
   return frame.run([&](const Queue& queue) {
     result = solver.solve(nullptr, adjoint, queue);
     if (for_values) for_values->run(adjoint, x, 1, true, queue);
-    if (args.grad_x0) solver.fixed_gradient(for_x0, adjoint, grad_x0);
+    if (shape[0] == 0) return;
+    if (for_x0) for_x0->run(adjoint, grad_x0, queue);
+    if (args.grad_x0) system.run(Pass::kFixedGradient, grad_x0, grad_x0);
+    // The gradient needs a solve with the transpose, so converging with the matrix is not enough.
+    if (result.b_norm > 0 && !system.is_symmetric()) {
+      result.stop = CgStop::kNotSymmetric;
+      result.converged = false;
+    }
   });
 }
 

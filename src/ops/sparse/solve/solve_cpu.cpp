@@ -1,6 +1,7 @@
-// The passes of solve.h on the CPU. Sums are formed in fixed parts, so the thread count changes no
+// The passes of a solve on the CPU. Sums are formed in fixed parts, so the thread count changes no
 // bit.
-#include "ops/sparse/solve/solve.h"
+#include "ops/sparse/solve/block_jacobi.h"
+#include "ops/sparse/solve/passes.h"
 #include "rabbet/detail/parallel.h"
 
 namespace rabbet::detail::RABBET_TARGET {
@@ -16,10 +17,11 @@ void run(const SolveProblem& problem) {
   const int64_t part_rows = larger(ceil_div(rows, kMostParts), ceil_div(kGrainElements, side));
   const int64_t parts = ceil_div(rows, part_rows);
   parallel_for(parts, 1, [&](int64_t begin, int64_t end) {
-    const SolveProblem own = problem;  // No store can alias this one, so it stays in registers.
+    // No store can alias a local copy, so its members stay in registers.
+    const SolveProblem own = problem;
     const Work work(own);
     for (int64_t part = begin; part < end; ++part) {
-      double sums[kMostSums] = {};
+      double sums[larger(Work::kSums, 1)] = {};
       const int64_t last = smaller((part + 1) * part_rows, rows) * side;
       int32_t line = 0;
       for (int64_t i = part * part_rows * side; i < last; ++i) {
@@ -29,7 +31,7 @@ void run(const SolveProblem& problem) {
       for (int s = 0; s < Work::kSums; ++s) own.parts[s * kMostParts + part] = sums[s];
     }
   });
-  double sums[kMostSums] = {};
+  double sums[larger(Work::kSums, 1)] = {};
   for (int s = 0; s < Work::kSums; ++s) {
     for (int64_t part = 0; part < parts; ++part) sums[s] += problem.parts[s * kMostParts + part];
   }

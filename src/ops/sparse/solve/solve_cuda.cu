@@ -1,13 +1,15 @@
-// The passes of solve.h on the GPU. Each thread block leaves its part of a sum in memory, and the
+// The passes of a solve on the GPU. Each thread block leaves its part of a sum in memory, and the
 // last one to end adds the parts in a fixed order.
 #include "cuda/scalar.cuh"
-#include "ops/sparse/solve/solve.h"
+#include "ops/sparse/solve/block_jacobi.h"
+#include "ops/sparse/solve/passes.h"
 #include "ops/sparse/warp.cuh"
 
 namespace rabbet::detail::gpu {
 namespace {
 
-/// Thread blocks of a pass on each SM. Its grid is no larger, since each adds a part to sum.
+/// The thread blocks of a step's pass that fit on an SM. No grid is larger than that allows, since
+/// each thread block adds a part to be summed. The rarer passes may use more registers.
 constexpr int kResident = 5;
 
 /// Leaves the totals in thread 0.
@@ -27,13 +29,13 @@ __device__ __forceinline__ void sum_over_block(double* sums) {
 }
 
 template <class Work>
-__global__ void __launch_bounds__(kThreads, kResident)
+__global__ void __launch_bounds__(kThreads, Work::kInStep ? kResident : 3)
     pass_kernel(const __grid_constant__ SolveProblem problem) {
   if (Work::kInStep && problem.state->stopped != 0) return;
   const Work work(problem);
   const int32_t side = problem.matrix.block_rows;
-  const int64_t size = problem.matrix.grid_rows * side;
-  double sums[kMostSums] = {};
+  const int64_t size = problem.size();
+  double sums[larger(Work::kSums, 1)] = {};
 #pragma unroll 1
   for (int64_t i = global_thread(); i < size; i += grid_threads())
     work(i, divide(i, side).rest, sums);
@@ -63,6 +65,7 @@ __global__ void __launch_bounds__(kThreads, kResident)
   }
 }
 
+/// A whole thread block, as a team for invert_diagonal_block.
 struct ThreadBlock {
   __device__ static int32_t member() { return threadIdx.x; }
   __device__ static int32_t size() { return kThreads; }
@@ -92,7 +95,7 @@ void prepare_solve(const SolveProblem& problem, const Queue& queue) {
 }
 
 void run_pass(Pass pass, const SolveProblem& problem, const Queue& queue) {
-  const int64_t size = problem.matrix.grid_rows * problem.matrix.block_rows;
+  const int64_t size = problem.size();
   const Grid grid{
       smaller(ceil_div(size, kThreads), smaller(kResident * queue.caps.sm_count, kMostParts)),
       kThreads};

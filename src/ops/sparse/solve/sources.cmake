@@ -1,4 +1,4 @@
 rabbet_sources(
-  HOST op.cpp
+  HOST cg.cpp op.cpp system.cpp
   CPU solve_cpu.cpp
   PORTABLE solve_cuda.cu)
