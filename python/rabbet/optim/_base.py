@@ -267,8 +267,8 @@ class Optimizer(torch.optim.Optimizer):
         self, param: Tensor, keys: list[str], earlier_states: list[tuple[Tensor, State | None]]
     ) -> State:
         """The parameter's state, with all of `keys`. If that changes it, what it was is noted."""
-        earlier = self.state.get(param)
-        own: State = earlier or {}
+        earlier: State | None = self.state.get(param)
+        own: State = {} if earlier is None else earlier
         needed = [key for key in keys if key != "master" or param.dtype in _16_BIT]
         # ZeroRedundancyOptimizer loads state by itself, and leaves each 0-d tensor on the CPU.
         strays = [
@@ -286,7 +286,7 @@ class Optimizer(torch.optim.Optimizer):
                 "reset it; take one plain step before capturing."
             )
         earlier_states.append((param, None if earlier is None else dict(earlier)))
-        own = self.state[param]
+        self.state[param] = own
         for key in strays:
             own[key] = own[key].to(param.device)
         self._complete_state(param, own, needed)
