@@ -5,6 +5,7 @@ src/python/torch_private.h is the counterpart in C++.
 """
 
 import functools
+import gc
 import importlib
 import inspect
 from collections.abc import Callable
@@ -85,3 +86,22 @@ def is_loading_old_format() -> bool:
     while frame and frame.f_code.co_name != "_legacy_load":
         frame = frame.f_back
     return frame is not None
+
+
+def fsdp2_modules() -> list[Any]:
+    """Every module in this process that `fully_shard` has been applied to."""
+    from torch.distributed.fsdp import FSDPModule
+
+    registered = _find("torch.distributed._composable_state", "_module_state_mapping", None)
+    candidates = gc.get_objects() if registered is None else list(registered)
+    return [each for each in candidates if issubclass(type(each), FSDPModule)]
+
+
+def is_managed_by_fsdp1(param: Tensor) -> bool:
+    """FullyShardedDataParallel marks its parameters. No public name tells the same."""
+    return getattr(param, "_fsdp_flattened", False)
+
+
+def whole_size_in_fsdp1(param: Tensor) -> torch.Size | None:
+    """The size before sharding of FullyShardedDataParallel's flat parameter; None for any other."""
+    return getattr(param, "_unpadded_unsharded_size", None)

@@ -97,16 +97,14 @@ class Shards:
         self._known: dict[tuple[DeviceMesh, tuple[Placement, ...]], int] = {}
 
     def of_parameter(
-        self, index: int, param: Tensor, state: dict[str, Tensor], keys: list[str]
+        self, index: int, param: Tensor, grad: Tensor, state: dict[str, Tensor]
     ) -> tuple[Tensor, Tensor, dict[str, Tensor], int, int]:
-        """What a step needs of a parameter that has a gradient.
+        """What a step needs of one parameter.
 
         Returns:
-            This rank's shards of the parameter, of its gradient and of the `keys` of its state;
+            This rank's shards of the parameter, of its gradient and of its state;
             the number of its `_Spread`; and the position of the shard in the whole tensor.
         """
-        grad = param.grad
-        assert grad is not None
         if not isinstance(param, DTensor):
             return param, local(placed_like(grad, param)), state, 0, 0
         if any(placement.is_partial() for placement in param.placements):
@@ -116,8 +114,7 @@ class Shards:
             )
         shards = {
             key: value if key == "step" else self._of_state(key, index, param, value)
-            for key in keys
-            if (value := state.get(key)) is not None
+            for key, value in state.items()
         }
         return (
             local(param),

@@ -243,17 +243,20 @@ class Optimizer(torch.optim.Optimizer):
 
     def _run_step(self, earlier_states: list[tuple[Tensor, State | None]]) -> None:
         """C++ reads the parameters, and stops at each DTensor and each that lacks some state."""
-        step = _C.OptimizerStep(self._OP, self._RULE, self, _arrays.dtensor_type())
+        dtensor = _arrays.dtensor_type()
+        step = _C.OptimizerStep(self._OP, self._RULE, self, dtensor)
         shards: Shards | None = None
         spread_params = []
-        for index, param, keys in iter(step.read, None):
-            own = self._state_for_step(param, keys, earlier_states)
-            if _arrays.is_dtensor(param) or _arrays.is_dtensor(param.grad):
+        for index, param, grad, state, missing in iter(step.read, None):
+            is_spread = dtensor and (isinstance(param, dtensor) or isinstance(grad, dtensor))
+            if missing or not is_spread:
+                state = self._state_for_step(param, [*state, *missing], earlier_states)
+            if is_spread:
                 shards = shards or self._new_shards()
-                step.add(*shards.of_parameter(index, param, own, keys))
+                step.add(*shards.of_parameter(index, param, grad, state))
                 spread_params.append(param)
             else:
-                step.add(param, param.grad, own, 0, 0)
+                step.add(param, grad, state, 0, 0)
 
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         norm = None if self.max_grad_norm is None else self._measure(step, shards, grad_scale)
@@ -266,7 +269,7 @@ class Optimizer(torch.optim.Optimizer):
     def _state_for_step(
         self, param: Tensor, keys: list[str], earlier_states: list[tuple[Tensor, State | None]]
     ) -> State:
-        """The parameter's state, with all of `keys`. If that changes it, what it was is noted."""
+        """The parameter's state under `keys`, made if need be; what it was before is then noted."""
         earlier: State | None = self.state.get(param)
         own: State = {} if earlier is None else earlier
         needed = [key for key in keys if key != "master" or param.dtype in _16_BIT]
@@ -278,19 +281,18 @@ class Optimizer(torch.optim.Optimizer):
             and value.ndim == 0
             and value.device != param.device
         ]
-        if not strays and all(own.get(key) is not None for key in needed):
-            return own
-        if _C.is_capturing(local(param)):
-            raise RuntimeError(
-                f"{self._OP}: a parameter has no state yet, and each replay of this graph would "
-                "reset it; take one plain step before capturing."
-            )
-        earlier_states.append((param, None if earlier is None else dict(earlier)))
-        self.state[param] = own
-        for key in strays:
-            own[key] = own[key].to(param.device)
-        self._complete_state(param, own, needed)
-        return own
+        if strays or any(own.get(key) is None for key in needed):
+            if _C.is_capturing(local(param)):
+                raise RuntimeError(
+                    f"{self._OP}: a parameter has no state yet, and each replay of this graph "
+                    "would reset it; take one plain step before capturing."
+                )
+            earlier_states.append((param, None if earlier is None else dict(earlier)))
+            self.state[param] = own
+            for key in strays:
+                own[key] = own[key].to(param.device)
+            self._complete_state(param, own, needed)
+        return {key: own[key] for key in needed}
 
     def _new_shards(self) -> "Shards":
         from rabbet.foreach import _shards

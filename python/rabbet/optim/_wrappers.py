@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rabbet._core import arrays as _arrays
+from rabbet._torch import private
 
 T = TypeVar("T")
 
@@ -83,12 +84,8 @@ def drop_fsdp2_gathered_weights() -> None:
 
     It keeps the root module's weights gathered after a forward pass that has no backward pass.
     """
-    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
-        return
-    from torch.distributed._composable_state import _module_state_mapping
-
-    for module in list(_module_state_mapping):
-        if isinstance(module, fsdp.FSDPModule):
+    if "torch.distributed.fsdp" in sys.modules:
+        for module in private.fsdp2_modules():
             module.reshard()
 
 
@@ -96,10 +93,10 @@ def sharded_by_fsdp1(params: Iterable[Tensor]) -> bool:
     """Whether FullyShardedDataParallel has left this rank only a part of these parameters."""
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         return False
-    managed = [param for param in params if getattr(param, "_fsdp_flattened", False)]
+    managed = [param for param in params if private.is_managed_by_fsdp1(param)]
     # A flat parameter knows its whole size. With use_orig_params=True there is none among these,
     # but sharding leaves each parameter with one axis, where NO_SHARD keeps its shape.
-    flat = [(p, size) for p in managed if (size := getattr(p, "_unpadded_unsharded_size", None))]
+    flat = [(param, size) for param in managed if (size := private.whole_size_in_fsdp1(param))]
     if flat:
         return any(param.numel() < size.numel() for param, size in flat)
     return bool(managed) and all(param.ndim == 1 for param in managed)

@@ -123,7 +123,8 @@ class OptimizerStep {
   }
 
   /// Adds parameters in order, and stops at one that needs Python: a DTensor, or one whose state is
-  /// incomplete. Returns its index, itself and the keys that its state needs, or None at the end.
+  /// incomplete. Returns None at the end, and otherwise (index, param, grad, found, missing):
+  /// of the state that its group needs, a dict of what it has and a list of the other keys.
   nb::object read() {
     while (next_row_ < row_count_ || read_block()) {
       const Group& group = groups_[group_number_];
@@ -134,9 +135,16 @@ class OptimizerStep {
       if (!is_dtensor(tensors[0]) && !is_dtensor(tensors[1]) && add_if_complete(tensors, 0, 0)) {
         continue;
       }
-      nb::list keys;
-      for (const Any key : group.keys) keys.append(key);
-      return nb::make_tuple(index_, Any(tensors[0]), keys);
+      nb::dict found;
+      nb::list missing;
+      for (size_t k = 0; k < group.keys.size(); ++k) {
+        if (tensors[2 + k] == nullptr) {
+          missing.append(group.keys[k]);
+        } else {
+          found[group.keys[k]] = Any(tensors[2 + k]);
+        }
+      }
+      return nb::make_tuple(index_, Any(tensors[0]), Any(tensors[1]), found, missing);
     }
     return nb::none();
   }

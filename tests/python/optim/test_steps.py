@@ -136,6 +136,24 @@ def test_any_layout_of_parameter_and_gradient(torch_device, name):
     torch.testing.assert_close(run(getattr(rabbet.optim, name)), run(getattr(torch.optim, name)))
 
 
+@every_optimizer
+def test_a_gradient_that_is_a_zero_tensor_counts_as_zeros(torch_device, name):
+    def run(gradient_of):
+        params = make_params(torch_device.device, shapes=[(3,), (4, 5)])
+        optimizer = getattr(rabbet.optim, name)(params, **FULL[name], max_grad_norm=1)
+        train(optimizer, 2)
+        params[1].grad = gradient_of(params[1])
+        optimizer.step()
+        return snapshot(optimizer), optimizer.grad_norm
+
+    def without_memory(param):
+        (grad,) = torch.autograd.grad(param.sgn().sum(), param)
+        assert grad._is_zerotensor()
+        return grad
+
+    assert_identical(run(without_memory), run(torch.zeros_like))
+
+
 def test_groups_schedulers_closures_and_hooks(torch_device):
     def run(optimizer_class):
         first, second, third = make_params(torch_device.device, shapes=[(4,)] * 3)
@@ -268,7 +286,7 @@ def change_shape(param):
     [
         (make_sparse, TypeError, r"grads\[1\] is a tensor of layout torch.sparse_coo"),
         (change_dtype, TypeError, r"grads\[1\] has dtype float32; expected float64"),
-        (free_storage, ValueError, r"params\[1\] has null data"),
+        (free_storage, ValueError, r"params\[1\] needs 8 bytes of a storage that has 0"),
         (change_shape, ValueError, r"exp_avgs\[1\] has shape \(2,\); expected \(3,\)"),
     ],
 )

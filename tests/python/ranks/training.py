@@ -2,6 +2,7 @@
 
 import pathlib
 import runpy
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import rabbet
+from rabbet._torch import private
 from ranks import whole
 
 EXAMPLE = pathlib.Path(__file__).parents[3] / "examples" / "distributed_train.py"
@@ -124,6 +126,12 @@ def check_fsdp2_evaluates_the_ema_weights(world):
             outputs.append((averaged, model(batch(9, world.device))))
     assert not torch.allclose(*outputs[0], atol=1e-3)
     torch.testing.assert_close(*outputs)
+
+
+def check_fsdp2_modules_are_found_without_torchs_registry(world):
+    model = shard(Model(world.device), world.line)
+    with mock.patch.object(private, "_find", return_value=None):
+        assert {model, model.head} <= set(private.fsdp2_modules())
 
 
 def check_the_example_resumes_on_another_number_of_processes(world):
