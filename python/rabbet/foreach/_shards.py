@@ -43,6 +43,10 @@ def placed_like(tensor: Tensor, param: Tensor) -> Tensor:
     return spread.redistribute(placements=param.placements)
 
 
+def _has_layout(tensor: Tensor, layout: tuple[tuple[Placement, ...], DeviceMesh]) -> bool:
+    return isinstance(tensor, DTensor) and (tensor.placements, tensor.device_mesh) == layout
+
+
 def _is_sharded(placement: Placement) -> bool:
     # is_shard() is false for FSDP2's shard of a tensor-parallel shard.
     return not (placement.is_replicate() or placement.is_partial())
@@ -107,34 +111,31 @@ class Shards:
         """
         if not isinstance(param, DTensor):
             return param, local(placed_like(grad, param)), state, 0, 0
-        if any(placement.is_partial() for placement in param.placements):
+        # A DTensor's attributes are slow to read, and a model has thousands.
+        layout = param.placements, param.device_mesh
+        if any(placement.is_partial() for placement in layout[0]):
             raise ValueError(
                 f"{self._op}: params[{index}] is {_describe(param)}; "
                 "expected it sharded or replicated."
             )
-        shards = {
-            key: value if key == "step" else self._of_state(key, index, param, value)
-            for key, value in state.items()
-        }
+        shards = {}
+        for key, value in state.items():
+            if key == "step":
+                shards[key] = value
+            elif _has_layout(value, layout):
+                shards[key] = local(value)
+            else:
+                raise ValueError(
+                    f"{self._op}: {key} of parameter {index} is {_describe(value)}; "
+                    f"expected it {_describe(param)}, as the parameter is."
+                )
         return (
             local(param),
-            local(placed_like(grad, param)),
+            local(grad if _has_layout(grad, layout) else placed_like(grad, param)),
             shards,
             self._spread_of(index, param) if self._wants_norms else 0,
             _first_position(param) if self._wants_positions else 0,
         )
-
-    def _of_state(self, name: str, index: int, param: DTensor, state: Tensor) -> Tensor:
-        if not (
-            isinstance(state, DTensor)
-            and state.placements == param.placements
-            and state.device_mesh == param.device_mesh
-        ):
-            raise ValueError(
-                f"{self._op}: {name} of parameter {index} is {_describe(state)}; "
-                f"expected it {_describe(param)}, as the parameter is."
-            )
-        return local(state)
 
     def _spread_of(self, index: int, tensor: DTensor) -> int:
         """The number of the tensor's `_Spread`: 0 if it is replicated, and otherwise as met."""
