@@ -1,4 +1,4 @@
-"""Timed by the wall, since with many tensors the host is much of the cost."""
+"""Lists and optimizers, in wall time, since with many tensors the host is much of the cost."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -64,7 +64,7 @@ class Model:
         options: dict[str, Any] | None = None,
         **extras: Any,
     ) -> Result:
-        """`passes` is the bytes that a step must move, over those of the parameters."""
+        """`passes` is the bytes that a step must move, in multiples of the parameters' size."""
         torch._foreach_copy_(self.theirs, self.ours)
         ours = getattr(rabbet.optim, name)(self.ours, **(options or {}), **extras)
         theirs = getattr(torch.optim, name)(self.theirs, **(options or {}), fused=True)

@@ -21,7 +21,7 @@ def random_codes(machine: Machine, rows: int, width: int = BYTES) -> Tensor:
 
 
 def check(queries: Tensor, codes: Tensor, k: int) -> None:
-    """The last query's neighbours are those of its whole row of distances."""
+    """Checks the last query's neighbours against its distances to all the codes."""
     distances, ids = bits.search(queries, codes, k)
     keys = bits.hamming(queries[-1:], codes)[0].long() * len(codes)
     keys += torch.arange(len(codes), device=codes.device)
@@ -82,7 +82,7 @@ def with_faiss(machine: Machine, queries: Tensor, codes: Tensor, k: int = 10) ->
 
 
 def ordered(machine: Machine, queries: Tensor, codes: Tensor) -> Iterator[Result]:
-    """The worst case: every query is the one by whose distance the codes are sorted."""
+    """The worst case: all queries are alike, and the codes are sorted by distance from them."""
     nearest_first = bits.hamming(queries[:1], codes)[0].argsort()
     orders = {
         "sorted": nearest_first,

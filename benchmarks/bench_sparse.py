@@ -14,7 +14,7 @@ from timing import Result, Timing, wall
 
 
 def hexahedral_mesh(side: int, device: str) -> tuple[torch.Tensor, int]:
-    """Its cells and its number of nodes."""
+    """Returns the mesh's cells and its number of nodes."""
     node = torch.arange((side + 1) ** 3, dtype=torch.int32, device=device).view((side + 1,) * 3)
     corners = [node[i : side + i, j : side + j, k : side + k] for i, j, k in np.ndindex(2, 2, 2)]
     return torch.stack(corners, -1).view(-1, 8), node.numel()
@@ -72,7 +72,7 @@ def transpose(machine: Machine, name: str, matrix: sparse.BsrMatrix) -> Result:
 
 
 def peer_of(machine: Machine, matrix: sparse.BsrMatrix) -> tuple[str, Any]:
-    """Both peers are faster on scalars as CSR."""
+    """Returns the peer's name and its form of the matrix. For 1 x 1 blocks, CSR is its fastest."""
     scalars = matrix.block_shape == (1, 1)
     if not machine.on_gpu:
         return "SciPy", matrix.to_scipy().tocsr() if scalars else matrix.to_scipy()
@@ -96,7 +96,7 @@ def product(machine: Machine, name: str, matrix: sparse.BsrMatrix) -> Result:
 
 
 def eager_cg(matrix: Any, inverses: torch.Tensor, b: torch.Tensor, steps: int) -> torch.Tensor:
-    """With block Jacobi. It never tests for convergence, and so never waits for the device."""
+    """Block-Jacobi CG that never tests for convergence, and so never waits for the device."""
     x, r = torch.zeros_like(b), b.clone()
     p = (inverses * r.view(-1, 1, 3)).sum(2).ravel()
     r_dot_z = r @ p
@@ -112,7 +112,7 @@ def eager_cg(matrix: Any, inverses: torch.Tensor, b: torch.Tensor, steps: int) -
 
 
 def solve_step(machine: Machine, plan: sparse.AssemblyPlan, elements: int) -> Result:
-    """A whole solve's wall time, set-up included, over its steps."""
+    """Times a whole solve, set-up included, and divides by its number of steps."""
     steps = 100 if machine.on_gpu else 30
     springs = torch.kron(8.001 * torch.eye(8) - 1, torch.eye(3) + 0.2).view(8, 3, 8, 3)
     stiffness = 1 + torch.rand(elements, 1, 1, 1, 1, device=machine.device)

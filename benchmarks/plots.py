@@ -13,7 +13,7 @@ class Plot:
     title: str
     x_label: str
     baseline: str | None = None
-    """A peer, to draw speeds over its own instead of times."""
+    """The name of a peer. If given, the lines show speeds relative to that peer, and not times."""
 
 
 PLOTS = {
@@ -24,7 +24,7 @@ PLOTS = {
 
 
 def draw(plot: Plot, rows: list[Row], machine: str, file: pathlib.Path) -> None:
-    # Here, so that a machine can measure without it.
+    # matplotlib is imported only here, so that a machine without it can still measure.
     import matplotlib.pyplot as plt
 
     lines = {"rabbet": [row["ours"]["microseconds"] for row in rows]}

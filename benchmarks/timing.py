@@ -27,7 +27,7 @@ class Timing:
 
 
 def in_graph(work: Work | Sequence[Work]) -> Timing:
-    """One call inside a replayed CUDA graph. Several works take turns, to keep L2 cold."""
+    """Times one call inside a replayed CUDA graph. Several works take turns, to keep L2 cold."""
     works = list(work) if isinstance(work, Sequence) else [work]
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
@@ -51,7 +51,7 @@ def in_graph(work: Work | Sequence[Work]) -> Timing:
 
 
 def wall(work: Work, *, calls: int | None = None, waits: bool = True) -> Timing:
-    """One call in a Python loop. Without `waits`, the time to queue it and no more."""
+    """Times one call in a Python loop. Without `waits`, only the time to queue its work counts."""
 
     def synchronize() -> None:
         if torch.cuda.is_initialized():
@@ -79,6 +79,6 @@ class Result:
     floor: float | None = None
     """Microseconds that the hardware needs for the bytes or the operations."""
     table: str = ""
-    """The title of a table apart from the family's, which ends with geometric means."""
+    """If set, the result goes in a separate table of this title, followed by geometric means."""
     point: tuple[str, int] | None = None
     """A picture of plots.py and the place on its x axis, for a result that is drawn instead."""

@@ -5,7 +5,7 @@ set(oldest_nvcc 13.0)
 if(RABBET_CUDA)
   check_language(CUDA)
   if(CMAKE_CUDA_COMPILER)
-    # Each kernel file names its own targets.
+    # The flags below choose the GPUs for each kind of code, so CMake must not add its own.
     set(CMAKE_CUDA_ARCHITECTURES OFF)
     set(CMAKE_CUDA_RUNTIME_LIBRARY None)
     enable_language(CUDA)
@@ -21,9 +21,11 @@ if(RABBET_CUDA)
   endif()
 endif()
 
-# There are three kinds of GPU code. Portable code is written for sm_80, and so is compiled once and
-# only assembled for each GPU. Overlapping code uses what sm_90 adds where it can, and so is compiled
-# twice. Hopper code runs on sm_90 alone.
+# There are three kinds of GPU code:
+#   portable      uses only what sm_80 has. It is compiled to PTX once, and assembled for each GPU.
+#   overlapping   also runs on every GPU, but on sm_90 may start while the kernel before it ends. It
+#                 is compiled to PTX twice: for sm_90, and for the others.
+#   hopper        runs on sm_90 alone.
 if(NOT RABBET_WITH_CUDA)
   return()
 elseif(RABBET_GPUS STREQUAL "all")
@@ -38,6 +40,8 @@ else()
     "RABBET_GPUS is '${RABBET_GPUS}'; expected all, or compute capabilities such as 86,90.")
 endif()
 
+# Adds to `variable` the nvcc flag that compiles for `architecture` and assembles for the GPUs that
+# follow. With no GPUs it adds nothing.
 function(rabbet_gencode variable architecture)
   if(ARGN)
     list(JOIN ARGN "," codes)

@@ -11,7 +11,7 @@ import sys
 import tempfile
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
-# These are not compiled as C++ in every build, and need no flags but the include paths.
+# A build's own list may lack these files. They need no flags but the include paths.
 OTHER_FILES = ("examples/cpp/main.cpp", "src/cuda/no_device.cpp")
 
 

@@ -19,6 +19,7 @@ CopyPlan plan_copy(const TensorView& to, const TensorView& from) {
     return std::abs(a.to_stride) < std::abs(b.to_stride);
   });
 
+  // An axis joins the one before it where it continues that one in both views.
   int merged = 1;
   for (int i = 1; i < count; ++i) {
     Axis& inner = axes[merged - 1];
@@ -30,12 +31,16 @@ CopyPlan plan_copy(const TensorView& to, const TensorView& from) {
     }
   }
 
+  // The unit is the largest power of two, up to 16 bytes, that divides every address and stride,
+  // and the length of the innermost run of bytes.
   uint64_t address_bits = 16 | axes[0].size | reinterpret_cast<uintptr_t>(from.data) |
                           reinterpret_cast<uintptr_t>(to.data);
   for (int i = 1; i < merged; ++i) address_bits |= axes[i].from_stride | axes[i].to_stride;
   const int unit = 1 << __builtin_ctzll(address_bits);
   axes[0] = {axes[0].size / unit, unit, unit};
 
+  // The first axis that is left gives the columns. The rows are the source's densest axis if that
+  // beats the columns, and otherwise the next one. The other axes count the matrices.
   Axis* next = axes[0].size == 1 && merged > 1 ? axes + 1 : axes;
   Axis* const end = axes + merged;
   CopyPlan plan{};

@@ -138,7 +138,7 @@ Strided Frame::strided_input(const TensorView& view) {
 }
 
 size_t Frame::run(FunctionRef<void(const Queue&)> kernels) const {
-  // The slack lets the caller's workspace start anywhere.
+  // With kAlignment bytes to spare, the caller's workspace may start at any address.
   const size_t bytes = used_bytes_ == 0 ? 0 : used_bytes_ + kAlignment;
   if (ctx_ == nullptr) return bytes;
   check_context(op_, *ctx_, device_, bytes);

@@ -5,7 +5,8 @@
 namespace rabbet::detail {
 namespace {
 
-// Python's check waits for the GIL, which a busy thread gives up only every 5 ms.
+// The check runs only ten times a second, because Python's has to wait for the GIL, which a busy
+// thread gives up only every 5 ms.
 constexpr int64_t kCheckPeriodNs = 100'000'000;
 
 std::atomic<void (*)()> host_check{nullptr};

@@ -15,7 +15,7 @@ constexpr const char* kNames[] = {RABBET_INSTRUCTION_SETS(RABBET_ISA_NAME, )};
 #define RABBET_ISA_EXTENDED(isa, extends, ...) Isa::extends,
 constexpr Isa kExtended[] = {RABBET_INSTRUCTION_SETS(RABBET_ISA_EXTENDED, )};
 
-/// Linux saves AMX's registers only for a process that has asked it to.
+/// Linux lets a process use AMX's registers only once it has asked for permission, as this does.
 bool system_allows([[maybe_unused]] Isa isa) {
 #if defined(__x86_64__) && defined(__linux__)
   constexpr int kRequestPermission = 0x1023;

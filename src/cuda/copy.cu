@@ -1,5 +1,6 @@
-// The strided copy on the GPU. A block moves one tile; a transposing tile turns in shared memory,
-// so that both the reads and the writes are coalesced.
+// The strided copy on the GPU. A block of threads moves one tile of the plan's units. When the copy
+// transposes, the tile passes through shared memory, so that neighbouring threads both read and
+// write neighbouring addresses.
 #include <bit>
 
 #include "core/copy.h"
@@ -17,18 +18,19 @@ constexpr int kThreads = 256;
 template <class Unit>
 constexpr int kTileUnits = sizeof(Unit) <= 4 ? 2048 : 1024;
 
+/// How each matrix of the plan is cut into tiles, whose sides are powers of two.
 struct Tiling {
   int log_rows;
   int log_columns;
-  int64_t across;
-  int64_t per_matrix;
+  int64_t across;      ///< The tiles along a row of the matrix.
+  int64_t per_matrix;  ///< The tiles in the whole matrix.
 };
 
 template <class Unit>
 __global__ void __launch_bounds__(kThreads, 2)
     copy_kernel(const __grid_constant__ CopyPlan plan, Tiling tiling) {
   constexpr int kEach = kTileUnits<Unit> / kThreads;
-  // One unit of padding in 64 spreads a column of the tile over the banks.
+  // A unit of padding after every 64 spreads a column of the tile over shared memory's banks.
   __shared__ Unit turned[kTileUnits<Unit> + kTileUnits<Unit> / 64];
   const auto slot = [](int index) { return index + index / 64; };
   const int column_mask = (1 << tiling.log_columns) - 1;
@@ -47,7 +49,7 @@ __global__ void __launch_bounds__(kThreads, 2)
         plan.from + matrix.from + row * plan.rows.from_stride + column * plan.columns.from_stride;
     char* to = plan.to + matrix.to + row * plan.rows.to_stride + column * plan.columns.to_stride;
 
-    // All of a thread's loads come before its stores, which might otherwise each wait for one.
+    // A thread issues all its loads before its first store, so that their latencies overlap.
     Unit units[kEach] = {};
 #pragma unroll
     for (int e = 0; e < kEach; ++e) {
@@ -80,8 +82,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-/// Rows from anywhere to multiples of 16 bytes, as the products stage them, a piece to a thread.
-/// `end` is where the last of them in memory ends.
+/// Copies dense rows that start at any address to rows that start at multiples of 16 bytes, which
+/// is how the matrix products stage their operands. Each thread moves 16 bytes. `end` is the
+/// address just past the source's last byte, and nothing from there on is read.
 __global__ void __launch_bounds__(kThreads)
     align_rows_kernel(const __grid_constant__ CopyPlan plan, int64_t row_bytes, const char* end) {
   const auto [row, piece] = divide(global_thread(), ceil_div(row_bytes, 16));
@@ -96,7 +99,8 @@ __global__ void __launch_bounds__(kThreads)
     *reinterpret_cast<uint4*>(to) = bytes;
     return;
   }
-  // Few stores: each is a request of its own to L2.
+  // The end of a row goes out as at most four stores, of 8, 4, 2 and 1 bytes, since each store is a
+  // separate request to the L2 cache.
   if ((left & 8) != 0) *reinterpret_cast<uint2*>(to) = {bytes.x, bytes.y};
   const uint2 eight = (left & 8) != 0 ? uint2{bytes.z, bytes.w} : uint2{bytes.x, bytes.y};
   if ((left & 4) != 0) *reinterpret_cast<uint32_t*>(to + (left & 8)) = eight.x;
@@ -105,6 +109,7 @@ __global__ void __launch_bounds__(kThreads)
   if ((left & 1) != 0) to[left - 1] = four >> 8 * (left & 2);
 }
 
+/// Whether align_rows_kernel can do this copy.
 bool only_aligns_rows(const CopyPlan& plan) {
   return plan.batch_size == 1 && plan.columns.from_stride == plan.unit_bytes &&
          plan.columns.to_stride == plan.unit_bytes && is_aligned(plan.to, 16) &&

@@ -15,7 +15,7 @@ void order_streams(void* earlier, void* later) {
   check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
   cudaError_t status = cudaEventRecord(event, static_cast<cudaStream_t>(earlier));
   if (status == cudaSuccess) status = cudaStreamWaitEvent(static_cast<cudaStream_t>(later), event);
-  cudaEventDestroy(event);  // CUDA keeps it until it has happened.
+  cudaEventDestroy(event);  // CUDA frees it only once the stream has reached it.
   check_cuda(status, "order two streams");
 }
 
@@ -24,9 +24,9 @@ void call_when_reached(void* stream, void (*function)(void*), void* data) {
              "queue a callback");
 }
 
-// The guard saves the context and not the device index. A new thread has index 0 but no context:
-// driver calls would fail there, and setting index 0 again afterwards would create a context on a
-// GPU that the caller never used.
+// The guard saves and restores the thread's CUDA context, and not its device index. A new thread
+// reports index 0 but has no context. Driver calls would fail in that state, and restoring index 0
+// afterwards would create a context on a GPU that the caller never used.
 DeviceGuard::DeviceGuard(Device device) {
   if (!device.is_cuda()) return;
   static auto* const get_context = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");

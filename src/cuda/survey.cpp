@@ -152,7 +152,7 @@ Survey survey_without_starting() {
   static std::mutex mutex;
   static std::string asked_in;
   static std::optional<Survey> last;
-  const std::lock_guard lock(mutex);
+  const std::scoped_lock lock(mutex);
   if (const std::string now = circumstances(); now != asked_in) {
     last = survey_in_a_child();
     asked_in = now;
