@@ -31,6 +31,8 @@ def _perhaps() -> bool:
 
 dispatch_modes = _find("torch._C", "_len_torch_dispatch_stack", _perhaps)
 jit_tracing = _find("torch._C", "_is_tracing", _perhaps)
+in_jit_trace = _find("torch.jit", "is_tracing", lambda: False)
+"""Unlike `jit_tracing`, Dynamo traces this one. It may go with the rest of TorchScript."""
 functorch_transform = _find("torch._C", "_functorch.peek_interpreter_stack", _perhaps)
 """Gives None outside torch.func's transforms."""
 in_func_transform = _find("torch._C", "_are_functorch_transforms_active", _perhaps)

@@ -15,12 +15,10 @@ from torch import Tensor
 
 from rabbet._torch import private
 
-is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined, unused-ignore]
-
 
 def needs_autograd(*tensors: Tensor | None) -> bool:
     """False if a layer may simply run its kernels on these tensors."""
-    if private.in_func_transform() or private.may_have_tangents() or is_jit_tracing():
+    if private.in_func_transform() or private.may_have_tangents() or private.in_jit_trace():
         return True
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 

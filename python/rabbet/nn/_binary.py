@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from rabbet import bits
-from rabbet._torch import gradients
+from rabbet._torch import gradients, private
 from rabbet.nn import _stored
-from rabbet.nn._autograd import RowWise, is_jit_tracing, needs_autograd, run, zero_with_derivative
+from rabbet.nn._autograd import RowWise, needs_autograd, run, zero_with_derivative
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _MAX_IN_FEATURES = 2**24
@@ -229,7 +229,7 @@ class FrozenBinaryLinear(torch.nn.Module):
             gradients.refuse_tangents(op, x, bias)
             gradients.warn_if_needed(op, x, bias)
             # TorchScript cannot save a graph that calls back into Python.
-            if not is_jit_tracing():
+            if not private.in_jit_trace():
                 return run(_Frozen, _frozen_linear, None, *arguments)
         return _frozen_linear(*arguments)
 

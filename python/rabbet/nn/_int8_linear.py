@@ -11,14 +11,7 @@ from rabbet import quant
 from rabbet._torch import gradients, private
 from rabbet.nn import _stored
 from rabbet.nn._adapters import guard_merging
-from rabbet.nn._autograd import (
-    RowWise,
-    detached,
-    is_jit_tracing,
-    needs_autograd,
-    run,
-    zero_with_derivative,
-)
+from rabbet.nn._autograd import RowWise, detached, needs_autograd, run, zero_with_derivative
 
 _NAME = "rabbet.nn.Int8Linear"
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -113,7 +106,7 @@ def _differentiable(
     gradients.warn_if_needed(f"{_NAME}, as a function of its scales,", weight_scale, input_scale)
     weight_scale, input_scale = weight_scale.detach(), detached(input_scale)
     arguments = x, weight, weight_scale, bias, input_scale, *others
-    if is_jit_tracing():
+    if private.in_jit_trace():
         # TorchScript cannot save a graph that calls back into Python.
         gradients.warn_if_needed(f"{_NAME}, under torch.jit.trace,", x, bias)
         return _linear(*map(detached, arguments))

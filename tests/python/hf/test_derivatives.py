@@ -136,6 +136,7 @@ def test_transforms_that_take_no_custom_function(build):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.* deprecated")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 def test_a_traced_int8_layer_can_be_saved(tmp_path):
     model, x = torch.nn.Sequential(torch.nn.Linear(12, 12), int8()), torch.randn(3, 12)
     with pytest.warns(UserWarning, match="under torch.jit.trace, has no gradient"):
