@@ -120,6 +120,16 @@ std::optional<Survey> survey_in_a_child() {
   return found;
 }
 
+/// Whether compute-sanitizer or one of NVIDIA's profilers started this program. Such a tool hooks
+/// the start of the driver, and compute-sanitizer hangs when that happens in a child instead.
+bool runs_under_a_tool() {
+  constexpr const char* kSetByTools[] = {"NV_SANITIZER_INJECTION_PORT_BASE",
+                                         "CUDA_INJECTION64_PATH",
+                                         "NV_COMPUTE_PROFILER_PERFWORKS_DIR"};
+  return std::ranges::any_of(kSetByTools,
+                             [](const char* name) { return std::getenv(name) != nullptr; });
+}
+
 /// All that a child's answer depends on. Until the driver starts, a program may change any of it.
 std::string circumstances() {
   std::string all = std::to_string(getpid());
@@ -143,6 +153,7 @@ const Survey& survey() {
 }
 
 Survey survey_without_starting() {
+  if (runs_under_a_tool()) return survey();
   if (const auto problem = driver_problem()) return {{}, *problem};
   int count = 0;
   const bool started = RABBET_DRIVER(cuDeviceGetCount)(&count) == CUDA_SUCCESS;

@@ -108,6 +108,13 @@ def test_info_follows_the_visible_devices_and_does_not_start_cuda(mock_driver):
     assert "forked from one that had used CUDA" in too_late[1]
 
 
+def test_under_compute_sanitizer_no_child_starts_cuda(mock_driver):
+    tool = {"NV_SANITIZER_INJECTION_PORT_BASE": "49152"}
+    (names, _), status = said_by("say(gpus()); in_a_child(start_cuda)", mock_driver | tool)
+    assert names == ["Mock 90", "Mock 75", "Mock 86"]
+    assert status != 0, "CUDA should have started in the process itself"
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not gpu_path(), reason="no GPU")
 def test_a_child_forked_after_info_can_use_the_gpu():
