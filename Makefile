@@ -52,7 +52,7 @@ timed = @TIMEFORMAT='== $(1): %0R s, and %0U + %0S s of processor time'; time
 BRIEFLY = --gtest_brief=1 | awk '/: Skipped$$/ { getline; count[$$0]++; next } NF; \
 	END { for (reason in count) printf "%6d skipped: %s\n", count[reason], reason }'
 
-.PHONY: demo test test-gpu test-release lint format bench clean
+.PHONY: demo test test-gpu test-release lint format reference bench clean
 .PHONY: test-setup test-cpp test-sanitized lint-python lint-cpp
 
 demo: $(TOOLS)
@@ -80,6 +80,10 @@ format: $(TOOLS)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CXX_SOURCES)
+
+reference: test-setup
+	$(BIN)/python tools/reference.py
+	$(BIN)/python tests/python/test_public_names.py
 
 bench: $(TOOLS)
 	$(BUILDING)

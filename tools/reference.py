@@ -16,6 +16,11 @@ from rabbet._core.declaration import OPERATORS, Operator
 
 PAGE = pathlib.Path(__file__).resolve().parent.parent / "docs" / "reference.md"
 WIDTH = 100
+# After an empty line: perhaps a title, and then indented entries with deeper later lines.
+SECTION = re.compile(
+    r"(?<=\n)\n(?:(?P<title>Args|Attributes|Returns|Raises):\n)?"
+    r"(?P<body>(?:    \S.*\n(?:     .*\n)*)+)"
+)
 INTRODUCTION = """\
 # Reference
 
@@ -26,7 +31,8 @@ and the headers in `include/rabbet/` are the reference for C++.
 
 | annotation | accepts |
 |---|---|
-| `Array`, `Arrays` | a NumPy, PyTorch or CuPy array, or another with `__dlpack__`; an iterable of them |
+| `Array` | a NumPy, PyTorch or CuPy array, or another with `__dlpack__` |
+| `Arrays` | a list or other iterable of those |
 | `DTypeLike` | a PyTorch dtype, a NumPy dtype, or a name such as `"bfloat16"` |
 | `Size` | an integer, which may be symbolic under `torch.compile` |
 | `Real`, `Reals`; `Number`, `Numbers` | a real number, a list of them; the same, or complex |
@@ -49,9 +55,8 @@ def prose(docstring: str | None) -> str:
         heading = "Attributes:\n\n" if title == "Attributes" else ""
         return f"\n{heading}{entries.replace(chr(10) + '    ', chr(10) + '  ')}\n"
 
-    pattern = r"\n(?:(?P<title>Args|Attributes|Returns|Raises):\n)?(?P<body>(?:    \S.*\n(?:     .*\n)*)+)"
     parts = re.split(r"(```.*?```)", inspect.cleandoc(docstring or "") + "\n", flags=re.DOTALL)
-    parts[::2] = [re.sub(rf"(?<=\n){pattern}", section, part) for part in parts[::2]]
+    parts[::2] = [SECTION.sub(section, part) for part in parts[::2]]
     return "".join(parts).strip()
 
 

@@ -31,6 +31,7 @@ void Call::note(Framework framework, Device device) {
 
 void Call::note(const Array& array, Device device) {
   note(array.framework, device);
+  only_checks_ |= array.framework == Framework::kOutline;
   if (array.owner.is_valid()) (array.is_foreign ? foreign_ : held_).push_back(array.owner);
 }
 
@@ -164,7 +165,7 @@ void Call::allocate_results() {
   if (out_ != nullptr && out_->dtype != wanted_out_dtype_) {
     throw TypeError(op_, "out has dtype ", out_->dtype, "; expected ", wanted_out_dtype_, ".");
   }
-  if (only_checks()) return;
+  if (only_checks_) return;
   for (Result& result : std::span(results_, result_count_)) {
     if (result.slot == nullptr) continue;
     TensorView& slot = *result.slot;
@@ -180,7 +181,7 @@ void Call::allocate_results() {
 
 void Call::launch(Device device, size_t workspace_bytes,
                   detail::FunctionRef<void(const Context&)> body) {
-  if (only_checks()) return;
+  if (only_checks_) return;
   const Framework framework =
       device.is_cuda() ? gpu_framework_.value_or(framework_) : Framework::kNumPy;
   Context ctx{.device = device, .workspace_bytes = workspace_bytes};
@@ -221,7 +222,7 @@ std::optional<void*> Call::other_stream(Framework framework, const Context& ctx)
 nb::object Call::finish() {
   for (const WriteBack& entry : write_backs_) helper("write_back")(entry.argument, entry.copy);
   if (!written_tensors_.empty()) bump_versions(written_tensors_);
-  if (result_count_ == 0 || only_checks()) return nb::none();
+  if (result_count_ == 0 || only_checks_) return nb::none();
   if (result_count_ == 1) return results_[0].array;
   auto arrays = nb::steal(PyTuple_New(result_count_));
   if (!arrays.is_valid()) throw nb::python_error();

@@ -109,7 +109,6 @@ class Call {
 
   void note(Framework framework, Device device);
   void note(const Array& array, Device device);
-  [[nodiscard]] bool only_checks() const { return framework_ == Framework::kOutline; }
   void allocate_results();
   /// With arrays of both PyTorch and CuPy, the current stream of the one that does not run the
   /// call. Its arrays are written and freed in that stream's order.
@@ -117,6 +116,7 @@ class Call {
 
   const char* op_;
   bool has_array_ = false;
+  bool only_checks_ = false;  ///< An argument is an outline.
   bool spans_devices_ = false;
   bool mixes_gpu_frameworks_ = false;
   Framework framework_ = Framework::kNumPy;

@@ -1,8 +1,6 @@
 import concurrent.futures
-import os
 import subprocess
 import sys
-import textwrap
 import threading
 
 import numpy as np
@@ -11,19 +9,7 @@ import pytest
 import calls
 import rabbet
 from backends import ISAS, assert_same_bits
-
-
-def python(code, **environment):
-    command = [sys.executable, "-c", textwrap.dedent(code)]
-    return subprocess.run(
-        command, env=os.environ | environment, capture_output=True, text=True, timeout=200
-    )
-
-
-def output_of(code, **environment):
-    result = python(code, **environment)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.strip()
+from processes import output_of, python
 
 
 def test_info():

@@ -97,6 +97,17 @@ class Sparse:
         return [torch.as_tensor(m.T.to_dense()) for m in [plan.assemble(np.ones(4)), *matrices]]
 
 
+class CountedPlan:
+    """Format 2 of a plan, which has no place for the triplets that were skipped."""
+
+    def store(self, _path):
+        index = torch.tensor([2, 0, -1, 2, 1])
+        return rabbet.sparse.plan(index, index.flip(0), (3, 3), count=4)
+
+    def resume(self, stored, _path):
+        return stored.assemble(values(5, 2, 2)).to_dense()
+
+
 class Solved:
     def store(self, _path):
         plan = rabbet.sparse.plan_elements(torch.tensor([[0, 1], [1, 2]]), 3)
@@ -180,6 +191,7 @@ ENTRIES = {
     "frozen_binary": Module(frozen_network, values(4, 12)),
     "sparse": Sparse(),
     "w8a8": Folder(),
+    "plan_2": CountedPlan(),
     "whole_adamw": WholeOptimizer(
         "AdamW", {"precision": "master", "ema_decay": 0.9, "max_grad_norm": 1.0}, torch.bfloat16
     ),

@@ -94,6 +94,7 @@ def test_parameters_and_plain_subclasses_are_tensors():
         assert rabbet.bits.pack(x).tolist() == [255]
 
 
+@pytest.mark.filterwarnings("ignore:rabbet.*has no gradient")
 @pytest.mark.parametrize(
     "call",
     [c for c in calls.PLAIN if not (c.mutates or c.differentiable)],

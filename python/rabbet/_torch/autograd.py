@@ -154,7 +154,7 @@ def record(operator: Operator, values: tuple[Any, ...]) -> Any:
         values = *values[:place], _borrow(values[place], values[other]), *values[place + 1 :]
     if gradient and gradient.lends:
         x = values[operator.names.index(gradient.lends[0])]
-        if x.requires_grad:
+        if isinstance(x, Tensor) and x.requires_grad:
             *output, view = apply(operator, x, *values)
             _lend(x, view, output[[*operator.results].index(gradient.lends[1])])
             return tuple(output)

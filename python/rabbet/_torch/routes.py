@@ -19,12 +19,12 @@ from torch import Tensor
 
 from rabbet import _C
 from rabbet._core.declaration import Operator
-from rabbet._core.parameters import OVERLOADS, Parameter
+from rabbet._core.parameters import OVERLOADS
 from rabbet._torch import autograd, gradients, library, private
 
 Values = tuple[Any, ...]
 
-_NUMBERS = (int, float, complex, np.number, torch.SymInt, torch.SymFloat)
+_NUMBERS = (int, float, complex, np.number)
 
 
 def trace(operator: Operator, values: Values, out: Any) -> Any:
@@ -92,28 +92,23 @@ def _call_losing_gradients(
 
 
 def _find_tensors(operator: Operator, values: Values, out: Any) -> tuple[list[Tensor], str | None]:
-    """The call's tensors, and a description of an argument that `torch.ops` could not take."""
+    """The call's tensors, and a description of an array of another kind if there is one."""
     tensors, stranger = [], None
     for place in operator.array_places:
         value = values[place]
         if isinstance(value, Tensor):
             tensors.append(value)
-        elif value is not None or not operator.parameters[place].optional:
-            tensors += library.tensors_in([value])
-            if _is_stranger(operator.parameters[place], value):
-                stranger = f"{operator.names[place]} is of type {type(value).__name__}"
+        elif value is not None:
+            for item in value if isinstance(value, list | tuple) else [value]:
+                if isinstance(item, Tensor):
+                    tensors.append(item)
+                elif not isinstance(item, _NUMBERS) and hasattr(item, "__dlpack__"):
+                    stranger = f"{operator.names[place]} is of type {type(item).__name__}"
     if isinstance(out, Tensor):
         tensors.append(out)
     elif out is not None:
         stranger = f"out is of type {type(out).__name__}"
     return tensors, stranger
-
-
-def _is_stranger(parameter: Parameter, value: Any) -> bool:
-    if "Tensor[]" in parameter.types and isinstance(value, list | tuple):
-        return any(not isinstance(item, Tensor) and hasattr(item, "__dlpack__") for item in value)
-    takes_numbers = parameter.number_dtype is not None or len(parameter.types) > 1
-    return not takes_numbers or not isinstance(value, _NUMBERS)
 
 
 def _not_a_tensor(operator: Operator, stranger: str) -> TypeError:
@@ -148,8 +143,9 @@ def _call_torch_operator(operator: Operator, values: Values) -> Any:
     for place in operator.number_places:
         if values[place] is not None and not isinstance(values[place], Tensor):
             dtype = library.as_dtype(operator.parameters[place].number_dtype)
-            device = library.tensors_in(values)[0].device
-            converted[place] = torch.full((), values[place], dtype=dtype, device=device)
+            converted[place] = library.tensors_in(values)[0].new_full(
+                (), values[place], dtype=dtype
+            )
     overloads = getattr(torch.ops.rabbet, operator.name)
     if operator.overloaded is None:
         return overloads.default(*converted)

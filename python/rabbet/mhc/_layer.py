@@ -33,18 +33,18 @@ _SAVED: dict[str, Describe] = {
 }
 
 
+def _is_autocasting(f: Array, x: Array) -> bool:
+    if not (is_tensor(f) and is_tensor(x)) or x.device.type == "meta":
+        return False
+    return sys.modules["torch"].is_autocast_enabled(x.device.type)
+
+
 def _following_autocast(function: _Function) -> _Function:
     """Autocast gives a sublayer's output `f` its own dtype, whatever that of the streams."""
 
     @functools.wraps(function)
     def convert(f: Array, x: Array, *args: Any, **kwargs: Any) -> Any:
-        differs = getattr(f, "dtype", None) is not getattr(x, "dtype", None)
-        if (
-            differs
-            and is_tensor(f)
-            and is_tensor(x)
-            and sys.modules["torch"].is_autocast_enabled(x.device.type)
-        ):
+        if getattr(f, "dtype", None) is not getattr(x, "dtype", None) and _is_autocasting(f, x):
             f = f.to(x.dtype)
         return function(f, x, *args, **kwargs)
 

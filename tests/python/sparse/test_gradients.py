@@ -57,6 +57,42 @@ def test_transpose_and_product(torch_backend, rng, width, shrunk):
     gradcheck(function, *(leaf(torch_backend, array) for array in inputs))
 
 
+@pytest.mark.parametrize("shrunk", [False, True])
+def test_dense_and_diagonal_blocks(torch_device, rng, shrunk):
+    def function(values):
+        matrix = build(torch_device, values)
+        if shrunk:
+            assert matrix.nnzb == 5
+        return matrix.to_dense(), matrix.diagonal_blocks()
+
+    gradcheck(function, leaf(torch_device, rng.normal(size=(9, 2, 3))))
+
+
+def test_a_trace_keeps_the_matrixs_term(torch_device):
+    k = leaf(torch_device, np.ones(9))
+    (build(torch_device, k).to_dense().trace() + k.sum()).backward()
+    assert k.grad.tolist() == [1, 1, 1, 1, 2, 1, 1, 2, 2]
+
+
+def test_assembling_into_a_matrix(torch_device):
+    plan = sparse.plan(torch_device.put(ROWS), torch_device.put(COLS), GRID)
+    values, x = leaf(torch_device, np.ones(9)), torch_device.put([1.0, 2.0, 3.0])
+    matrix = plan.assemble(values.detach())
+    memory = matrix.values.data_ptr()
+    for factor in (1, 2):
+        values.grad = None
+        (plan.assemble(factor * values * values, out=matrix) @ x).sum().backward()
+        assert (values.grad / (2 * factor)).tolist() == [3, 1, 3, 0, 2, 3, 0, 1, 2]
+    plan.assemble(values.detach(), out=matrix)
+    assert (matrix.values.requires_grad, matrix.values.data_ptr()) == (False, memory)
+
+
+def test_a_pytorch_matrix_keeps_the_gradient(torch_device):
+    values = leaf(torch_device, np.ones(9))
+    build(torch_device, values).to_torch().to_dense().sum().backward()
+    assert values.grad.tolist() == [1, 1, 1, 0, 1, 1, 0, 1, 1]
+
+
 def test_a_product_with_no_columns_has_zero_gradient(torch_device):
     values, x = leaf(torch_device, np.ones(9)), leaf(torch_device, np.ones((3, 0)))
     (build(torch_device, values) @ x).sum().backward()
