@@ -133,6 +133,7 @@ def test_the_layer_and_its_gradients_match_float64(torch_backend, dtype, tokens,
     ("tokens", "n", "width", "dtype"),
     [
         pytest.param(1501, 4, 4096, "bfloat16", id="tuned"),
+        pytest.param(2050, 4, 7168, "bfloat16", id="wide-slices"),
         pytest.param(650, 4, 7168, "float16", id="idle-multiprocessors"),
         pytest.param(330, 4, 5120, "float32", id="many-slices"),
         pytest.param(2500, 3, 1000, "bfloat16", id="ragged"),

@@ -53,16 +53,20 @@ inline MhcForwardPlan plan_mhc_forward(const MhcShape& shape, bool updates,
     plan.groups = smaller(tiles, larger(resident / larger(plan.slices, 1), 1));
   };
 
-  // Keeping a tile on chip for the exchange takes all of a Hopper SM's shared memory. It pays when
-  // the blocks fill most of the GPU, for long enough that x would not stay in L2, and only with an
-  // update: without one, the time of the exchange exceeds that of reading x again.
+  // Wide slices need Hopper's shared memory, and blocks that fill most of the GPU in one wave.
   divide(Plan::kMostWarps);
   const int64_t blocks = plan.slices * plan.groups;
-  if (updates && caps.hopper && blocks <= caps.sm_count && 2 * blocks > caps.sm_count &&
-      2 * shape.pieces() > Plan::kMostWarps * kWarpPieces && tiles >= 4 * plan.groups) {
-    plan.exchanges = true;
-    plan.exchange_words = tiles * plan.slices * kTileTokens * Plan::kExchangedFloats;
-    return plan;
+  if (caps.hopper && blocks <= caps.sm_count && 2 * blocks > caps.sm_count &&
+      2 * shape.pieces() > Plan::kMostWarps * kWarpPieces) {
+    // The exchange pays once x would not stay in L2. Without an update it gains little, and would
+    // more than double the time when another stream holds a few SMs.
+    if (updates && tiles >= 4 * plan.groups) {
+      plan.exchanges = true;
+      plan.exchange_words = tiles * plan.slices * kTileTokens * Plan::kExchangedFloats;
+      return plan;
+    }
+    // With many tokens, it counts that wide slices leave half as many shares.
+    if (tiles >= 32 * plan.groups) return plan;
   }
   divide(Plan::kMostWarps / 2);
   return plan;
