@@ -72,27 +72,27 @@ CgStop ConjugateGradients::meet_bound() {
     const double before = result_.residual;
     // Rounding spoiled the last run, so the next leaves more of the bound to it.
     const Run run = recur(std::ldexp(bound_, -smaller(runs, 3)), true);
-    if (run.state.record.vector != run.state.latest) see_record(run.state.record);
     const double residual = try_correction(run.state.latest);
-    const bool smallest = residual < result_.residual;
-    const bool keeps_latest = smallest || (runs == 0 && error_has_fallen(run, residual));
-    if (keeps_latest) keep_candidate(residual);
+    const bool is_record = run.state.record.vector == run.state.latest;
+    const bool uncontested = residual < result_.residual && (is_record || residual <= bound_);
+    const bool prefers_latest = uncontested || (runs == 0 && error_has_fallen(run, residual));
+    if (prefers_latest || residual < result_.residual) keep_candidate(residual);
+    if (!prefers_latest && !is_record) see_record(run.state.record);
 
     if (result_.residual > bound_) {
       if (run.unsymmetric) return CgStop::kNotSymmetric;
-      // A singular matrix breaks down once rounding has the upper hand, and a new run may do
-      // better.
+      // Rounding can make a singular matrix break down, and a new run may still do better.
       broke_down = broke_down || run.state.stopped == SolveState::kBrokeDown;
       const bool helped =
           result_.residual < (broke_down ? kHelpfulShareAtBreakdown : kHelpfulShare) * before ||
-          (runs == 0 && keeps_latest && !broke_down);
+          (runs == 0 && prefers_latest && !broke_down);
       if (!helped || result_.iterations == maxiter_) {
         return broke_down                       ? CgStop::kBreakdown
                : result_.iterations == maxiter_ ? CgStop::kMaxiter
                                                 : CgStop::kStalled;
       }
     }
-    if (!smallest) system_.true_residual(x_);
+    if (!uncontested) system_.true_residual(x_);
   }
   return CgStop::kConverged;
 }
@@ -208,9 +208,10 @@ void ConjugateGradients::see_record(const Record& record) {
   }
 }
 
-/// Whether the run's last x is better than x_, although its `residual` is not smaller. With a
-/// positive definite matrix every step lowers the error, while the residual may rise for hundreds
-/// of steps. But it also rises as x drifts along a direction that the matrix nearly maps to 0.
+/// Whether the run's last x, which is the candidate, is better than x_ and the record although its
+/// `residual` is larger. With a positive definite matrix every step lowers the error, while the
+/// residual may rise for hundreds of steps. But it also rises as x drifts along a direction that
+/// the matrix nearly maps to 0.
 bool ConjugateGradients::error_has_fallen(const Run& run, double residual) {
   // The residual can rise by the square root of the condition number, which is this at 1 /
   // float32's precision.
@@ -221,12 +222,25 @@ bool ConjugateGradients::error_has_fallen(const Run& run, double residual) {
   // Exact arithmetic would have ended in as many steps as there are unknowns.
   const bool cut_short = state.stopped == 0 && !run.unsymmetric && state.steps < problem_.size();
   if (!(met || cut_short) || result_.residual <= bound_) return false;
-  if (!(residual <= kMostRise * result_.residual)) return false;
-  if (state.gain - kept_gain_ <= kNegligibleGain * state.gain) return false;
-  if (met && residual <= 2 * result_.residual) return true;
-  // Once only rounding errors are left, any further move is drift.
+
+  // The candidate's rival is whichever of those two has the least residual.
+  double least = result_.residual;
+  double gain_at_least = kept_gain_;
+  if (const double of_record = std::sqrt(state.record.r_dot_r) * problem_.scale;
+      state.record.vector != state.latest && of_record < least) {
+    least = of_record;
+    gain_at_least = state.record.gain;
+  }
+  if (!(residual <= kMostRise * least)) return false;
+  if (state.gain - gain_at_least <= kNegligibleGain * state.gain) return false;
+
+  // Once only rounding errors were left, any further move was drift. For a run that was cut short,
+  // the candidate's backward error gives a fair estimate of the rival's, and saves a product.
+  const double rounding = kRoundingErrors * system_.precision();
+  if (cut_short) return system_.backward_error(candidate_).share * (least / residual) > rounding;
+  if (residual <= 2 * least) return true;
   system_.true_residual(x_);
-  return system_.backward_error(x_).share > kRoundingErrors * system_.precision();
+  return system_.backward_error(x_).share > rounding;
 }
 
 }  // namespace rabbet::detail
