@@ -44,12 +44,23 @@ def _carrier(wanted: _torch.device, group: _dist.ProcessGroup | None) -> _torch.
     """`wanted`, unless the group has no backend for it, as NCCL has none for the CPU."""
     if f"{wanted.type}:" in _dist.get_backend_config(group):
         return wanted
-    return _torch.device("cuda" if wanted.type == "cpu" else "cpu")
+    if wanted.type != "cpu":
+        return _torch.device("cpu")
+    # The GPU that init_process_group was given, or else the current one, as PyTorch does.
+    bound = (group or _dist.group.WORLD).bound_device_id  # type: ignore[union-attr]
+    return bound or _torch.device("cuda", _torch.cuda.current_device())
 
 
-def _exchange(fields: list[int], group: _dist.ProcessGroup | None) -> list[list[int]]:
-    message = _torch.tensor(fields, device=_carrier(_torch.device("cpu"), group))
-    return _gather(message, group).tolist()
+def _exchange(
+    fields: list[int], queries: _Array, group: _dist.ProcessGroup | None
+) -> list[list[int]]:
+    """The same kind of device carries these on every rank, wherever its queries are."""
+    device = _carrier(_torch.device("cpu"), group)
+    if device.type == "cuda" and _arrays.is_cupy(queries):
+        device = _torch.device("cuda", queries.device.id)
+    elif device.type == "cuda" and _arrays.is_tensor(queries) and queries.is_cuda:
+        device = queries.device
+    return _gather(_torch.tensor(fields, device=device), group).tolist()
 
 
 def _check_agreement(calls: list[list[int]]) -> None:
@@ -110,11 +121,11 @@ def search(
             checksum = _zlib.crc32(_arrays.to_numpy(_familiar(queries)).tobytes())
     except Exception:
         if compares:
-            _exchange([1] * len(_FIELDS), group)
+            _exchange([1] * len(_FIELDS), queries, group)
         raise
     if compares:
         k, on_gpu = ids.shape[-1], carrier.type != "cpu"
-        _check_agreement(_exchange([0, k, ids.numel() // k, checksum, on_gpu], group))
+        _check_agreement(_exchange([0, k, ids.numel() // k, checksum, on_gpu], queries, group))
 
     message = _torch.cat([ids.new_full((1,), count), ids.ravel(), distances.ravel()])
     gathered = _gather(message.to(carrier), group).to(ids.device)

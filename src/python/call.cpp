@@ -179,22 +179,28 @@ void Call::allocate_results() {
   }
 }
 
-void Call::launch(Device device, size_t workspace_bytes,
-                  detail::FunctionRef<void(const Context&)> body) {
-  if (only_checks_) return;
-  const Framework framework =
-      device.is_cuda() ? gpu_framework_.value_or(framework_) : Framework::kNumPy;
+Framework Call::framework_on(Device device) const {
+  return device.is_cuda() ? gpu_framework_.value_or(framework_) : Framework::kNumPy;
+}
+
+Context Call::prepare(Device device, size_t workspace_bytes) {
   Context ctx{.device = device, .workspace_bytes = workspace_bytes};
+  if (only_checks_) return ctx;
   // A GPU allocator hands a freed block only to later work on the same stream, so the workspace may
-  // be dropped as soon as the kernels are queued.
-  nb::object workspace;
+  // be dropped when the call returns, with the kernels still queued.
   if (workspace_bytes > 0) {
     TensorView bytes(nullptr, DType::kUInt8, {static_cast<int64_t>(workspace_bytes)}, device);
-    workspace = allocate(framework, bytes);
+    held_.push_back(allocate(framework_on(device), bytes));
     ctx.workspace = bytes.data;
   }
-  if (device.is_cuda()) ctx.stream = current_stream(framework, device);
-  const std::optional<void*> other = other_stream(framework, ctx);
+  if (device.is_cuda()) ctx.stream = current_stream(framework_on(device), device);
+  return ctx;
+}
+
+void Call::launch(const Context& ctx, detail::FunctionRef<void(const Context&)> body) {
+  if (only_checks_) return;
+  const Device device = ctx.device;
+  const std::optional<void*> other = other_stream(framework_on(device), ctx);
   if (const nb::gil_scoped_release unlocked; other) {
     const detail::gpu::DeviceGuard guard(device);
     detail::gpu::order_streams(*other, ctx.stream);

@@ -89,9 +89,14 @@ class Call {
     return finish();
   }
 
-  /// The steps of run(), for a call with several launches.
+  /// The steps of run(), for a call with several launches. One that writes to its arguments
+  /// prepares them all before it starts any, so that a lack of memory changes nothing.
+  Context prepare(Device device, size_t workspace_bytes);
+  void launch(const Context& ctx, detail::FunctionRef<void(const Context&)> body);
   void launch(Device device, size_t workspace_bytes,
-              detail::FunctionRef<void(const Context&)> body);
+              detail::FunctionRef<void(const Context&)> body) {
+    launch(prepare(device, workspace_bytes), body);
+  }
   nb::object finish();
 
   [[nodiscard]] bool spans_devices() const { return spans_devices_; }
@@ -109,6 +114,7 @@ class Call {
 
   void note(Framework framework, Device device);
   void note(const Array& array, Device device);
+  [[nodiscard]] Framework framework_on(Device device) const;
   void allocate_results();
   /// With arrays of both PyTorch and CuPy, the current stream of the one that does not run the
   /// call. Its arrays are written and freed in that stream's order.

@@ -1,5 +1,6 @@
 """Under reverse mode, forward mode and torch.func, every function is right or objects by name."""
 
+import functools
 import io
 import warnings
 import weakref
@@ -121,6 +122,14 @@ def test_a_traced_write_to_a_tracked_tensor_is_refused():
 
     with pytest.raises(RuntimeError, match=r"mul_: tensors\[0\] requires grad"):
         torch.compile(doubled, backend="aot_eager")(torch.ones(2, requires_grad=True))
+
+
+def test_a_compiled_transform_is_right_or_warns():
+    x, compiled = torch.rand(4, 4), functools.partial(torch.compile, backend="aot_eager")
+    gradient = torch.func.grad(lambda x: mhc.sinkhorn(x).square().sum())
+    torch.testing.assert_close(compiled(gradient)(x), gradient(x))
+    with pytest.warns(UserWarning, match="^rabbet.foreach.norm has no gradient"):
+        compiled(torch.func.grad(lambda x: foreach.norm([x]).sum() + x.sum()), fullgraph=True)(x)
 
 
 def test_a_result_that_is_no_tensor_warns():

@@ -5,7 +5,7 @@ import re
 from pages import ROOT
 from processes import output_of
 
-PRIVATE = re.compile(r"\btorch(\.[a-z]\w*)*\._[A-Za-z]|\._(version|local_tensor|cdata)\b")
+PRIVATE = re.compile(r"(?<!`)\btorch(\.[a-z]\w*)*\._[A-Za-z]|\._(version|local_tensor|cdata)\b")
 
 
 def test_they_stand_in_one_file():
@@ -16,13 +16,13 @@ def test_they_stand_in_one_file():
 def test_each_has_a_stand_in(torch_device):
     code = f"""
         import contextlib, unittest.mock, torch
-        from torch.autograd import forward_ad
 
         # The names are hidden only while rabbet looks, since PyTorch itself goes on using them.
         with contextlib.ExitStack() as stack:
             for owner, name in [
                 *((torch._C, n) for n in ["_len_torch_dispatch_stack", "_is_tracing", "_dynamo"]),
                 *((torch._C, n) for n in ["_functorch", "_cuda_getDevice", "_increment_version"]),
+                (torch._C, "_are_functorch_transforms_active"),
             ]:
                 stack.enter_context(unittest.mock.patch.object(owner, name, create=True))
                 delattr(owner, name)

@@ -126,7 +126,11 @@ class PatchedLayers:
         models = tiny_models.deepseek().model, tiny_models.glm()
         for model in models:
             rabbet.hf.patch_mhc(model)
-        return [model.layers[0] for model in models]
+        layers = [model.layers[0] for model in models]
+        for layer in layers:
+            # Later versions of transformers have renamed classes of these parts.
+            del layer.self_attn, layer.mlp
+        return layers
 
     @torch.no_grad()
     def resume(self, stored, _path):

@@ -11,11 +11,6 @@ from rabbet._core.warn import warn
 from rabbet._torch import private
 
 
-def is_transformed() -> bool:
-    """Whether the caller runs eagerly inside torch.func's grad, vmap, jvp or the like."""
-    return not torch.compiler.is_dynamo_compiling() and private.functorch_transform() is not None
-
-
 def _levels(tensor: Tensor) -> Iterator[Tensor]:
     """The tensor, and what each transform of torch.func has wrapped in it."""
     yield tensor
@@ -29,13 +24,17 @@ def needs_gradient(array: object) -> bool:
         return False
     if array.requires_grad:
         return True
-    return is_transformed() and any(level.requires_grad for level in _levels(array))
+    if not private.in_func_transform():
+        return False
+    if torch.compiler.is_dynamo_compiling():
+        return array.is_floating_point() and private.in_func_grad()
+    return any(level.requires_grad for level in _levels(array))
 
 
 def has_tangent(array: object) -> bool:
     if not isinstance(array, Tensor) or not private.may_have_tangents():
         return False
-    if is_transformed() and len([*_levels(array)]) > 1:
+    if not torch.compiler.is_dynamo_compiling() and len([*_levels(array)]) > 1:
         # A wrapper of vmap cannot be asked, so any wrapped float tensor is taken to have one.
         return array.is_floating_point() or array.is_complex()
     return forward_ad.unpack_dual(array).tangent is not None
@@ -43,7 +42,7 @@ def has_tangent(array: object) -> bool:
 
 def is_tracked(tensors: Sequence[Tensor]) -> bool:
     """Whether a derivative of any kind is being taken through one of these."""
-    if private.may_have_tangents() or is_transformed():
+    if private.may_have_tangents() or private.in_func_transform():
         return any(needs_gradient(tensor) or has_tangent(tensor) for tensor in tensors)
     return torch.is_grad_enabled() and True in [tensor.requires_grad for tensor in tensors]
 

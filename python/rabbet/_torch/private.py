@@ -24,6 +24,15 @@ def _find(module: str, path: str, stand_in: Any) -> Any:
         return stand_in
 
 
+def constant_when_traced(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without its import of the whole compiler.
+
+    A PyTorch that ignores the mark breaks the graph at the function, and then runs it.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def _perhaps() -> bool:
     """When rabbet cannot tell whether PyTorch is watching a call, it lets PyTorch see them all."""
     return True
@@ -34,7 +43,7 @@ jit_tracing = _find("torch._C", "_is_tracing", _perhaps)
 in_jit_trace = _find("torch.jit", "is_tracing", lambda: False)
 """Unlike `jit_tracing`, Dynamo traces this one. It may go with the rest of TorchScript."""
 functorch_transform = _find("torch._C", "_functorch.peek_interpreter_stack", _perhaps)
-"""Gives None outside torch.func's transforms."""
+"""Gives None outside torch.func's transforms. C++ asks this."""
 in_func_transform = _find("torch._C", "_are_functorch_transforms_active", _perhaps)
 """Unlike `functorch_transform`, Dynamo traces this one."""
 _func_transforms = _find("torch._C", "_functorch.get_interpreter_stack", None)
@@ -53,11 +62,21 @@ def may_have_tangents() -> bool:
     return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
 
 
+def _has_transform(kind: str) -> bool:
+    return _func_transforms is None or any(
+        transform.key().name == kind for transform in _func_transforms() or ()
+    )
+
+
 def is_functionalizing() -> bool:
     """Whether torch.func.functionalize is among the transforms around the caller."""
-    return _func_transforms is None or any(
-        transform.key().name == "Functionalize" for transform in _func_transforms() or ()
-    )
+    return _has_transform("Functionalize")
+
+
+@constant_when_traced
+def in_func_grad() -> bool:
+    """The same for grad, vjp and their like, inside which Dynamo hides `requires_grad`."""
+    return _has_transform("Grad")
 
 
 def version_of(tensor: Tensor) -> object:
@@ -68,15 +87,6 @@ def version_of(tensor: Tensor) -> object:
 def example_value(number: Any) -> Any:
     """What a symbolic number is in the call being traced, without a guard; None if not known."""
     return getattr(getattr(number, "node", None), "hint", None)
-
-
-def constant_when_traced(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without its import of the whole compiler.
-
-    A PyTorch that ignores the mark breaks the graph at the function, and then runs it.
-    """
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
 
 
 def is_loading_old_format() -> bool:
@@ -107,3 +117,23 @@ def is_managed_by_fsdp1(param: Tensor) -> bool:
 def whole_size_in_fsdp1(param: Tensor) -> torch.Size | None:
     """The size before sharding of FullyShardedDataParallel's flat parameter; None for any other."""
     return getattr(param, "_unpadded_unsharded_size", None)
+
+
+def local_shard(tensor: Any) -> Tensor:
+    """A DTensor's `to_local()`, at a fraction of its cost."""
+    shard: Tensor | None = getattr(tensor, "_local_tensor", None)
+    return tensor.detach().to_local() if shard is None else shard
+
+
+def after_its_collective(tensor: Tensor) -> Tensor:
+    """Waits for the collective that a tensor is the result of, if it is still running.
+
+    Without the name such a tensor stays as it is, and is refused for having no memory of its own.
+    """
+    is_running = isinstance(tensor, _async_result_type())
+    return tensor.wait() if is_running else tensor  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _async_result_type() -> Any:
+    return _find("torch.distributed._functional_collectives", "AsyncCollectiveTensor", ())

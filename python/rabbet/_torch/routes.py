@@ -29,7 +29,14 @@ _NUMBERS = (int, float, complex, np.number)
 
 def trace(operator: Operator, values: Values, out: Any) -> Any:
     tensors, stranger = _find_tensors(operator, values, out)
-    if stranger is not None or len(tensors) == 0 or not operator.traceable:
+    in_func_grad = private.in_func_transform() and private.in_func_grad()
+    if (
+        stranger is not None
+        or len(tensors) == 0
+        or not operator.traceable
+        # Only the eager routes can give torch.func a gradient, or see that a write would spoil one.
+        or (in_func_grad and (operator.is_differentiable or operator.mutates))
+    ):
         return torch.compiler.disable(_call_eagerly)(operator, values, out)
     if operator.is_differentiable:
         gradients.refuse_tangents(operator.label, *tensors)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from rabbet._core.arrays import is_dtensor
 from rabbet._core.declaration import operator
 from rabbet._core.parameters import Array, Arrays
+from rabbet._core.warn import warn
 from rabbet._torch.hook import require_torch
 from rabbet.foreach import _devices
 from rabbet.foreach._norm import total_norm
@@ -42,10 +43,11 @@ def clip_grad_norm_(
     require_torch(op)
     import torch
 
+    from rabbet._torch.fsdp import sharded_by_fsdp1
+
+    listed = [parameters] if isinstance(parameters, torch.Tensor) else [*parameters]
     grads, all_plain = [], True
-    for index, parameter in enumerate(
-        [parameters] if isinstance(parameters, torch.Tensor) else parameters
-    ):
+    for index, parameter in enumerate(listed):
         if not isinstance(parameter, torch.Tensor):
             raise TypeError(
                 f"{op}: parameters[{index}] is of type {type(parameter).__name__}; "
@@ -56,6 +58,11 @@ def clip_grad_norm_(
             all_plain = all_plain and type(grad) is torch.Tensor
     if not grads:
         return torch.tensor(0.0)
+    if not torch.compiler.is_dynamo_compiling() and sharded_by_fsdp1(listed):
+        warn(
+            f"{op}: FullyShardedDataParallel does not say which ranks share a parameter, so this "
+            "clips by the norm of one rank's shards alone. Call the model's clip_grad_norm_()."
+        )
 
     with torch.no_grad():
         if all_plain or not any(map(is_dtensor, grads)):

@@ -11,18 +11,17 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
+from rabbet._torch import private
 from rabbet.foreach import _devices
 
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard, in the tensor's own memory. A plain tensor is its own shard."""
-    # to_local() gives the same, at several times the cost.
-    shard = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-    return shard.wait() if isinstance(shard, AsyncCollectiveTensor) else shard
+    shard = private.local_shard(tensor) if isinstance(tensor, DTensor) else tensor
+    return shard if type(shard) is Tensor else private.after_its_collective(shard)
 
 
 def placed_like(tensor: Tensor, param: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rabbet import foreach
 from rabbet._core import arrays as _arrays
+from rabbet._torch.fsdp import sharded_by_fsdp1
 from rabbet.optim import _wrappers
 from rabbet.optim._wrappers import local
 
@@ -21,7 +22,7 @@ def lent(op: str, emas: dict[Tensor, Tensor], zero: Any) -> Iterator[None]:
 
     `zero` is None, or the ZeroRedundancyOptimizer whose other ranks have the other averages.
     """
-    under_fsdp1 = _wrappers.sharded_by_fsdp1(emas)
+    under_fsdp1 = sharded_by_fsdp1(emas)
     if under_fsdp1:
         warnings.warn(
             f"{op}: FullyShardedDataParallel reuses the weights that it gathered for a forward "

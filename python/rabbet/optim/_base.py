@@ -17,6 +17,7 @@ from torch import Tensor
 
 from rabbet import _C, foreach
 from rabbet._core import arrays as _arrays
+from rabbet._torch.fsdp import sharded_by_fsdp1
 from rabbet.optim import _averages, _options, _wrappers
 from rabbet.optim._wrappers import Shared, local
 
@@ -234,7 +235,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _pitfalls(self, params: list[Tensor]) -> Iterator[str]:
         """Warnings of the ways in which stepping these parameters would go wrong unnoticed."""
-        if self.max_grad_norm is not None and _wrappers.sharded_by_fsdp1(params):
+        if self.max_grad_norm is not None and sharded_by_fsdp1(params):
             yield (
                 "FullyShardedDataParallel does not say which ranks share a parameter, so "
                 "max_grad_norm clips by the norm of this rank's shards alone, and steps are too "

@@ -78,9 +78,12 @@ class Update {
 
   nb::object run() {
     const ListProblem problem = prepare_update(op_, operands, plan_);
+    std::vector<Context> contexts;
     for (const Device device : plan_.devices()) {
-      call.launch(device, plan_.workspace_bytes(),
-                  [&](const Context& ctx) { run_update(problem, plan_, ctx); });
+      contexts.push_back(call.prepare(device, plan_.workspace_bytes()));
+    }
+    for (const Context& each : contexts) {
+      call.launch(each, [&](const Context& ctx) { run_update(problem, plan_, ctx); });
     }
     return call.finish();
   }

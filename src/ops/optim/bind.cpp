@@ -198,16 +198,9 @@ class OptimizerStep {
         on->workspace_bytes = larger(on->workspace_bytes, plan.workspace_bytes());
       }
     }
-    for (DeviceWork& on : work) {
-      if (on.workspace_bytes == 0) continue;
-      TensorView bytes(nullptr, DType::kUInt8, {static_cast<int64_t>(on.workspace_bytes)},
-                       on.device);
-      call_.hold(allocate(Framework::kTorch, bytes));
-      on.workspace = bytes.data;
-    }
+    for (DeviceWork& on : work) on.ctx = call_.prepare(on.device, on.workspace_bytes);
     for (const DeviceWork& on : work) {
-      call_.launch(on.device, 0, [&](const Context& given) {
-        const Context ctx{on.device, given.stream, on.workspace, on.workspace_bytes};
+      call_.launch(on.ctx, [&](const Context& ctx) {
         for (const auto& [step, lr] : on.steps) {
           step->run({lr, on.grad_scale, on.found_inf, on.grad_norm}, ctx);
         }
@@ -246,7 +239,7 @@ class OptimizerStep {
     std::optional<TensorView> found_inf;
     std::optional<TensorView> grad_norm;
     std::vector<std::pair<GroupStep*, std::optional<TensorView>>> steps = {};  ///< With their lr.
-    void* workspace = nullptr;
+    Context ctx = {};
     size_t workspace_bytes = 0;
   };
 

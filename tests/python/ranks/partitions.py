@@ -93,6 +93,12 @@ def check_only_sharding_by_fsdp1_warns_of_max_grad_norm(world):
         assert len(ours) == is_sharded
         assert all("clip_grad_norm_()" in str(each.message) for each in ours)
 
+        for param in model.parameters():
+            param.grad = torch.ones_like(param)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            rabbet.foreach.clip_grad_norm_(model.parameters(), 1)
+        assert sum(str(each.message).startswith("rabbet.foreach") for each in caught) == is_sharded
+
 
 def check_fsdp1_is_right_when_its_warnings_are_followed(world):
     if world.size == 1:
