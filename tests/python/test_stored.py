@@ -128,8 +128,9 @@ class PatchedLayers:
             rabbet.hf.patch_mhc(model)
         layers = [model.layers[0] for model in models]
         for layer in layers:
-            # Later versions of transformers have renamed classes of these parts.
-            del layer.self_attn, layer.mlp
+            # Later versions of transformers may rename the classes of its own parts.
+            del layer.self_attn, layer.mlp, layer.input_layernorm, layer.post_attention_layernorm
+            del layer.attn_hc.input_norm, layer.ffn_hc.input_norm
         return layers
 
     @torch.no_grad()

@@ -25,7 +25,7 @@ __all__ = [
 def add_(tensors: Arrays, other: Arrays | Array | Number | Numbers, *, alpha: Number = 1) -> None:
     """`tensor += alpha * other`. Also complex.
 
-    `other` is a number, a list of numbers, a 0-d float array, or a list of arrays.
+    `other` is a number, a list of numbers, a float array of one element, or a list of arrays.
     """
     _C.foreach_add_(tensors, other, alpha)
 

@@ -35,9 +35,10 @@ def sinkhorn(
     repeat iters - 1 times:  P = P / (row sums + eps);  P = P / (column sums + eps)
     ```
 
-    The defaults are DeepSeek-V4's; `floor=0, eps=1e-7` is the plain form. The result is the
-    iterate, whether or not it has converged. A row or column whose sum and eps are both 0 stays 0,
-    and a logit of -inf has softmax 0. The gradient is that of the unrolled rounds.
+    The defaults are DeepSeek-V4's; `floor=0` gives the textbook iteration, started from each row's
+    softmax. The result is the iterate, whether or not it has converged. A row or column whose sum
+    and eps are both 0 stays 0, and a logit of -inf has softmax 0. The gradient is that of the
+    unrolled rounds.
 
     Args:
         logits: [..., n, n] with 1 <= n <= 64; float16, bfloat16 (both computed in float32),

@@ -201,8 +201,8 @@ def plan_elements(cells: Array, nodes: int) -> AssemblyPlan:
     [E, k, k, br, bc].
 
     Args:
-        cells: int32 or int64 [E, k], with E * k * k below 2^31. A node that is negative, or not
-            below `nodes`, is skipped.
+        cells: int32 or int64 [E, k], with k at least 1 and E * k * k below 2^31. A node that is
+            negative, or not below `nodes`, is skipped.
         nodes: The grid is (nodes, nodes).
     """
     offsets, columns, source_offsets, sources = _operators.plan_elements(cells, nodes)
