@@ -138,6 +138,13 @@ def test_a_result_that_is_no_tensor_warns():
         assert (matrix @ torch.ones(2).numpy()).tolist() == [1, 1]
 
 
+def test_an_out_that_is_no_tensor_warns():
+    out = torch.zeros(2, 2).numpy()
+    with pytest.warns(UserWarning, match="^rabbet.mhc.sinkhorn has no gradient"):
+        mhc.sinkhorn(torch.zeros(2, 2, requires_grad=True), eps=0, out=out)
+    assert out.tolist() == [[0.5, 0.5], [0.5, 0.5]]
+
+
 def test_a_zero_tensor_is_zeros(torch_device):
     index, x = torch_device.put([0, 1]), torch_device.put([1.0, -2.0]).requires_grad_()
     torch.sgn(sparse.from_triplets(index, index, x, (2, 2)) @ x).sum().backward()

@@ -5,7 +5,6 @@ Plain eager training goes through `record`, which is quicker than the dispatcher
 option reach the checks in C++. torch.func needs a Function of another form, `record_transformed`.
 """
 
-import functools
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
@@ -35,10 +34,15 @@ class _Needs:
         self.grads = {f"grad_{r}": i for i, r in enumerate(results) if f"grad_{r}" in self.names}
 
 
-@functools.cache
+_NEEDS: dict[Operator, _Needs] = {}
+
+
 def _needs_of(operator: Operator) -> _Needs:
-    assert operator.gradient is not None
-    return _Needs(operator, operator.gradient)
+    """Dynamo may trace a backward pass, and would warn the user of a functools.cache here."""
+    if operator not in _NEEDS:
+        assert operator.gradient is not None
+        _NEEDS[operator] = _Needs(operator, operator.gradient)
+    return _NEEDS[operator]
 
 
 def keep(operator: Operator, ctx: Any, inputs: Sequence[Any], output: Any) -> None:

@@ -27,7 +27,9 @@ def needs_gradient(array: object) -> bool:
     if not private.in_func_transform():
         return False
     if torch.compiler.is_dynamo_compiling():
-        return array.is_floating_point() and private.in_func_grad()
+        # Dynamo misses that grad has marked its inputs, but sees it in what is made from them.
+        hidden = array.is_floating_point() and private.in_vmap_inside_grad()
+        return hidden or array.view_as(array).requires_grad
     return any(level.requires_grad for level in _levels(array))
 
 

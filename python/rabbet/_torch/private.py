@@ -8,6 +8,7 @@ import functools
 import gc
 import importlib
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -62,21 +63,27 @@ def may_have_tangents() -> bool:
     return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
 
 
-def _has_transform(kind: str) -> bool:
-    return _func_transforms is None or any(
-        transform.key().name == kind for transform in _func_transforms() or ()
-    )
+def _transforms() -> list[str]:
+    """The kinds of torch.func's transforms around the caller, from the outermost."""
+    if _func_transforms is None:
+        return ["Functionalize", "Grad", "Vmap"]
+    return [transform.key().name for transform in _func_transforms() or ()]
 
 
 def is_functionalizing() -> bool:
-    """Whether torch.func.functionalize is among the transforms around the caller."""
-    return _has_transform("Functionalize")
+    return "Functionalize" in _transforms()
 
 
 @constant_when_traced
 def in_func_grad() -> bool:
-    """The same for grad, vjp and their like, inside which Dynamo hides `requires_grad`."""
-    return _has_transform("Grad")
+    """Whether the caller is inside torch.func's grad, vjp or their like."""
+    return "Grad" in _transforms()
+
+
+@constant_when_traced
+def in_vmap_inside_grad() -> bool:
+    """There no tensor says that it requires grad, since vmap has wrapped those that do."""
+    return "Vmap" in itertools.dropwhile(lambda kind: kind != "Grad", _transforms())
 
 
 def version_of(tensor: Tensor) -> object:

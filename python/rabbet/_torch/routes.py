@@ -58,7 +58,8 @@ def call(operator: Operator, needs: int, values: Values, out: Any) -> Any:
     if dispatched and stranger is not None:
         _refuse_if_traced(operator, stranger)
         dispatched = False
-    if not operator.is_differentiable:
+    # An `out` of another kind cannot carry a gradient.
+    if not operator.is_differentiable or not isinstance(out, Tensor | None):
         run = _dispatch if dispatched else None
         return _call_losing_gradients(operator, values, out, tensors, run)
 
@@ -85,7 +86,7 @@ def call(operator: Operator, needs: int, values: Values, out: Any) -> Any:
 def _call_losing_gradients(
     operator: Operator, values: Values, out: Any, tensors: list[Tensor], dispatch: Any
 ) -> Any:
-    """For an operator that has no gradient. Without `dispatch`, the call is direct."""
+    """For a call that can have no gradient. Without `dispatch`, the call is direct."""
     is_tracked = gradients.is_tracked(tensors)
     if is_tracked and operator.mutates:
         gradients.refuse_writes(operator.label, operator.names[0], library.tensors_in(values[:1]))
@@ -128,7 +129,7 @@ def _refuse_if_traced(operator: Operator, stranger: str) -> None:
     """These tracers would not see a direct call, and would take its result for a constant."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-    if torch.jit.is_tracing() or get_proxy_mode() is not None:
+    if private.in_jit_trace() or get_proxy_mode() is not None:
         raise _not_a_tensor(operator, stranger)
 
 
@@ -173,8 +174,8 @@ def _deliver(operator: Operator, result: Any, out: Any) -> Any:
         result = result[0] if count == 1 else result[:count]
     if out is None:
         return result
-    if not isinstance(out, Tensor) or not isinstance(result, Tensor):
-        raise _not_a_tensor(operator, f"out is of type {type(out).__name__}")
+    if not isinstance(result, Tensor):
+        raise _not_a_tensor(operator, f"{operator.names[0]} is of type {type(result).__name__}")
     if out.dtype != result.dtype:
         raise TypeError(f"{operator.label}: out has dtype {out.dtype}; expected {result.dtype}.")
     if out.shape != result.shape or out.device != result.device:

@@ -118,8 +118,10 @@ class BsrMatrix:
         with_source = bool(return_source) or torch_link.needs_gradient(operand[3])
         offsets, columns, values, source = _operators.transpose(*operand, with_source)
         matrix = BsrMatrix._make_whole(Structure(self.grid[::-1], offsets, columns), values)
+        if source is None or not return_source:
+            return matrix
         # The backward pass indexes with `source`, so the caller gets a copy.
-        return (matrix, arrays.copy(source[: matrix.nnzb])) if return_source else matrix
+        return matrix, arrays.copy(source[: matrix.nnzb])
 
     @property
     def T(self) -> "BsrMatrix":  # noqa: N802
