@@ -140,6 +140,11 @@ def export_dlpack(op: str, name: str, array: Array) -> object:
         return array.__dlpack__(stream=stream)
 
 
+def from_dlpack(array: Array) -> Array:
+    """Any producer's array as NumPy's, or on a GPU as CuPy's."""
+    return (_cupy() if array.__dlpack_device__()[0] in _DLPACK_GPUS else np).from_dlpack(array)
+
+
 def dtensor_type() -> Any:
     """DTensor, or None while nothing has imported it, and so there are none."""
     return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
