@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <set>
 #include <tuple>
 
 #include "harness.h"
+#include "ops/bits/index/index.h"
 #include "ops/bits/search/plan.h"
 
 namespace rabbet::test {
@@ -54,6 +56,119 @@ TEST_P(Search, FindsTheNearestKeptRows) {
   }
 }
 
+/// The distance and id of each row that a query's mask keeps, nearest first.
+std::vector<std::pair<double, int64_t>> by_tanimoto(const uint8_t* query,
+                                                    const std::vector<uint8_t>& codes,
+                                                    int64_t bytes, const uint8_t* mask) {
+  std::vector<std::pair<double, int64_t>> rows;
+  for (int64_t j = 0; j < std::ssize(codes) / bytes; ++j) {
+    double differing = 0;
+    double either = 0;
+    for (int64_t b = 0; b < bytes; ++b) {
+      differing += __builtin_popcount(query[b] ^ codes[j * bytes + b]);
+      either += __builtin_popcount(query[b] | codes[j * bytes + b]);
+    }
+    if (mask[j] != 0) rows.emplace_back(differing / std::max(either, 1.0), j);
+  }
+  std::sort(rows.begin(), rows.end());
+  return rows;
+}
+
+TEST_P(Search, ByTanimotoWithAMaskForEachQueryAndWithinARadius) {
+  constexpr int64_t kNearest = 6;
+  for (const auto& [q, n, bytes] :
+       {std::tuple<int64_t, int64_t, int64_t>{2, 701, 97}, {70, 300, 1}, {9, 270, 144}}) {
+    const auto queries = random_integers<uint8_t>(q * bytes, 0, 255, 1);
+    const auto codes = random_integers<uint8_t>(n * bytes, 0, 255);
+    const auto mask = random_integers<uint8_t>(q * n, 0, 1);
+    std::vector<int64_t> nearest;
+    std::vector<int64_t> offsets = {0};
+    std::vector<float> distances;
+    std::vector<int64_t> within;
+    for (int64_t i = 0; i < q; ++i) {
+      const auto rows = by_tanimoto(&queries[i * bytes], codes, bytes, &mask[i * n]);
+      for (int rank = 0; rank < kNearest; ++rank) nearest.push_back(rows[rank].second);
+      for (const auto& [distance, id] : rows) {
+        if (distance > 0.65) break;
+        distances.push_back(static_cast<float>(distance));
+        within.push_back(id);
+      }
+      offsets.push_back(std::ssize(within));
+    }
+
+    const bits::SearchArgs args{put(queries, {q, bytes}),
+                                put(codes, {n, bytes}),
+                                kNearest,
+                                poisoned<float>({q, kNearest}),
+                                poisoned<int64_t>({q, kNearest}),
+                                TensorView(put(mask).data, DType::kBool, {q, n}, device),
+                                bits::Metric::kTanimoto};
+    run(bits::search_workspace, bits::search, args);
+    EXPECT_EQ(get<int64_t>(args.ids), nearest);
+
+    const auto search_radius = [&](int64_t places) {
+      const bits::SearchRadiusArgs radius{args.queries,
+                                          args.codes,
+                                          0.65,
+                                          poisoned<int64_t>({q + 1}),
+                                          poisoned<float>({places}),
+                                          poisoned<int64_t>({places}),
+                                          args.mask,
+                                          args.metric};
+      run(bits::search_radius_workspace, bits::search_radius, radius);
+      return radius;
+    };
+    const bits::SearchRadiusArgs found = search_radius(offsets.back());
+    EXPECT_EQ(get<int64_t>(found.offsets), offsets);
+    EXPECT_EQ(get<float>(found.distances), distances);
+    EXPECT_EQ(get<int64_t>(found.ids), within);
+    std::fill(offsets.begin(), offsets.end() - 1, 0);
+    EXPECT_EQ(get<int64_t>(search_radius(offsets.back() - 1).offsets), offsets);
+  }
+}
+
+TEST_P(Search, AnIndexFindsEachRowByItself) {
+  constexpr int64_t kWidth = 128;
+  constexpr int64_t kQueries = 35;
+  for (const auto& [n, size] : {std::pair<int64_t, int64_t>{300, 100}, {40, 1100}}) {
+    const int64_t blocks = detail::ceil_div(size, kWidth);
+    std::vector<float> identities(blocks * kWidth * kWidth);
+    for (int64_t i = 0; i < blocks * kWidth; ++i) identities[i * kWidth + i % kWidth] = 1;
+    const auto integers = random_integers<int32_t>(n * size, -99, 99);
+    const TensorView vectors = put(std::vector<float>(integers.begin(), integers.end()), {n, size});
+    const auto code = [&, size = size](int64_t count, bool are_queries) {
+      const detail::CodeArgs args{
+          "test",
+          "vectors",
+          TensorView(vectors.data, DType::kFloat32, {count, size}, device),
+          put(std::vector<float>(size, 1)),
+          put(identities, {blocks, kWidth, kWidth}),
+          detail::IndexMetric::kL2,
+          are_queries,
+          poisoned<uint8_t>({count, blocks * kWidth / 8 * (are_queries ? 4 : 1)}),
+          poisoned<float>({count, are_queries ? 4 : 2}),
+          poisoned<float>({count, size})};
+      run(detail::code_vectors_workspace, detail::code_vectors, args);
+      return args;
+    };
+    const detail::CodeArgs rows = code(n, false);
+    const detail::CodeArgs queries = code(kQueries, true);
+    const detail::EstimateArgs args{queries.codes,
+                                    queries.terms,
+                                    rows.codes,
+                                    rows.terms,
+                                    put(std::vector<int32_t>(kQueries, 7)),
+                                    put(std::vector<int32_t>(n, 7)),
+                                    1,
+                                    poisoned<float>({kQueries, 1}),
+                                    poisoned<int64_t>({kQueries, 1})};
+    run(detail::search_estimates_workspace, detail::search_estimates, args);
+    std::vector<int64_t> expected(kQueries);
+    std::iota(expected.begin(), expected.end(), 0);
+    EXPECT_EQ(get<int64_t>(args.rows), expected);
+  }
+}
+
 TEST_P(Search, EqualCodesGiveTheFirstIds) {
   const bits::SearchArgs args{put(std::vector<int8_t>(16, 1)),
                               put(std::vector<int8_t>(size_t{16} * 30000, 2), {30000, 16}), 90,
@@ -95,7 +210,12 @@ SearchShape random_shape(std::mt19937& engine) {
   const auto up_to = [&](double most) {
     return std::llround(std::pow(most, std::uniform_real_distribution()(engine)));
   };
-  return {up_to(1e6), up_to(5e11) - 1, up_to(1 << 21) - 1, static_cast<int>(up_to(2048))};
+  return {up_to(1e6),
+          up_to(5e11) - 1,
+          up_to(1 << 21) - 1,
+          static_cast<int>(up_to(2048)),
+          true,
+          static_cast<Measure>(engine() % 3)};
 }
 
 TEST(SearchPlan, TheOrderVisitsEachTileOnce) {
@@ -129,7 +249,8 @@ void expect_within_limits(const SearchShape& shape, const GpuSearchPlan& plan) {
   EXPECT_LE(plan.layout.shared_bytes, ScanLayout::kMaxSharedBytes);
   EXPECT_EQ(plan.layout.queries_offset % 1024 + plan.layout.states_offset % 16, 0);
   // Otherwise the ring would wait for a stage that is never freed.
-  const bool holds_tile = plan.group_queries > 2 * ScanLayout::kStepQueries;
+  const int digits = shape.measure == Measure::kEstimate ? Estimate::kDigits : 1;
+  const bool holds_tile = plan.group_queries * digits > 2 * ScanLayout::kStepQueries;
   EXPECT_GE(plan.layout.stages, holds_tile ? ceil_div(shape.bytes, ScanLayout::kBlockBytes) : 2);
 }
 
@@ -147,7 +268,7 @@ TEST(SearchPlan, CpuPlansKeepTheirLimits) {
   for (int i = 0; i < 5000; ++i) {
     const SearchShape shape = random_shape(engine);
     const CpuSearchPlan plan = plan_cpu_search(shape, 1 + i % 70);
-    ASSERT_LE(plan.group_queries, CpuSearchPlan::kMostGroupQueries);
+    ASSERT_LE(plan.group_queries * planes_of(shape.measure), CpuSearchPlan::kMostGroupQueries);
     ASSERT_GE(plan.workers * plan.worker_rows, shape.codes);
     ASSERT_GT(plan.capacity, std::min<int64_t>(shape.k, plan.worker_rows));
     ASSERT_LE(plan.workers * ceil_div(plan.batch_queries, plan.group_queries), 1 + i % 70);

@@ -27,7 +27,7 @@ def _either_way(request):
 @pytest.mark.parametrize("call", calls.EVERY, ids=lambda call: call.name)
 def test_a_view_past_the_end_of_its_storage_is_refused(torch_device, call):
     # The other calls hand their arrays to PyTorch first, which would crash on them.
-    places = [1] if call.name == "search" else [2] if call.name == "cg" else range(len(call.inputs))
+    places = [1] if "search" in call.name else [2] if call.name == "cg" else range(len(call.inputs))
     for place in places if call.name != "mul_" else [0, 1]:
         for kept in (0, -1):
             tensors = [torch_device.put(array).clone() for array in call.arrays()]

@@ -66,6 +66,24 @@ class WholeOptimizer(Optimizer):
 
 
 @dataclasses.dataclass
+class Index:
+    metric: str
+    keep: str | None
+
+    def store(self, path):
+        vectors = values(40, 11) ** 3
+        index = rabbet.bits.Index(vectors, metric=self.metric, keep=self.keep)
+        index.add(vectors, torch.arange(40) * 3, tags=torch.arange(40) % 2)
+        index.remove([0, 117])
+        index.save(path)
+
+    def resume(self, _stored, path):
+        index = rabbet.bits.Index.load(path)
+        added = index.add(values(2, 11))
+        return added, index.search(values(3, 11) ** 3, 25, tags=[0, 1, 0])
+
+
+@dataclasses.dataclass
 class Module:
     make: Callable
     x: torch.Tensor
@@ -206,6 +224,8 @@ ENTRIES = {
     "patched_layers": PatchedLayers(),
     "quantized_model": QuantizedModel(),
     "functions": Functions(),
+    "index": Index("cosine", None),
+    "index_kept": Index("l2", "bfloat16"),
 }
 
 

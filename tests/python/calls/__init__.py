@@ -9,7 +9,7 @@ SPARSE = sparse.ROUND_TRIP
 
 NEVER_WAITING = [*PLAIN, *sparse.CALLS]
 
-EVERY = [*NEVER_WAITING, sparse.SOLVE]
+EVERY = [*NEVER_WAITING, sparse.SOLVE, search.RADIUS]
 
 CONTRACTS = {
     name: contract

@@ -84,3 +84,24 @@ def check_a_mistake_on_one_rank_is_an_error_on_all(world):
     ]:
         with pytest.raises(ValueError, match=message):
             search(queries, CODES, k) if is_last else search(QUERIES, CODES, 4)
+
+
+def check_indexes_give_the_best_of_them_all(world):
+    rng = np.random.default_rng(3)
+    # Each vector comes three times, so that there are ties across the ranks.
+    vectors = np.tile(rng.standard_normal((30, 8), np.float32), (3, 1))
+    queries, ids, tags = vectors[:4] + 0.1, rng.permutation(90), np.arange(90) % 2
+    mine = np.array_split(np.arange(90), world.size)[world.rank]
+    for metric, keep in [("cosine", None), ("l2", None), ("dot", "float32")]:
+        for backend in backends_of(world):
+            sample, asked = backend.put(vectors[:9]), backend.put(queries)
+            whole, part = (rabbet.bits.Index(sample, metric=metric, keep=keep) for _ in range(2))
+            whole.add(backend.put(vectors), ids, tags=tags)
+            part.add(backend.put(vectors[mine]), ids[mine], tags=tags[mine])
+            for k, wanted in [(7, None), (50, [0, 1, 1, 2])]:
+                expected = map(backend.get, whole.search(asked, k, tags=wanted))
+                assert_found(backend, search(asked, part, k, tags=wanted), expected)
+    if world.size > 1:
+        index = rabbet.bits.Index(vectors[:9], metric="l2" if world.rank else "dot")
+        with pytest.raises(ValueError, match="the metric"):
+            search(queries, index, 1)

@@ -1,4 +1,5 @@
-// From a warp's tensor-core results to its queries' lists. Both GPU scans end in this.
+// From a warp's tensor-core results to its queries' lists. Both GPU scans end in this for a plain
+// Hamming search, and in sieve.cuh for any other.
 //
 // The warp has 16 queries and a tile of 64 kChains codes. As both matrix instructions leave them, a
 // thread holds codes 8 j + 2 (lane % 4) + {0, 1} for queries lane / 4 + {0, 8}, in
@@ -48,6 +49,33 @@ __device__ __forceinline__ void for_each_tile(const SearchRound& round, int work
     function(tile * tile_rows, next * tile_rows);
     tile = next;
   }
+}
+
+/// From one query's list to the same worker's for the next query.
+__device__ __forceinline__ int list_pitch(const SearchProblem& problem) {
+  return problem.workers * problem.capacity;
+}
+
+__device__ __forceinline__ bool is_full(int count, int capacity) {
+  return count + GpuSearchPlan::kListLanes > capacity;
+}
+
+/// Cuts each full list of a warp down to its best keys, which also tightens its query's bound.
+template <int kQueries>
+__device__ __forceinline__ void make_room(const SearchProblem& problem, QueryState* states,
+                                          Key* lists) {
+  const int lane = WarpTeam::member();
+  const unsigned full =
+      __ballot_sync(kAllLanes, lane < kQueries && is_full(states[lane].count, problem.capacity));
+#pragma unroll 1
+  for (unsigned left = full; left != 0; left &= left - 1) {
+    const int query = __ffs(left) - 1;
+    QueryState state = states[query];
+    keep_smallest(WarpTeam{}, lists + query * list_pitch(problem), problem.k,
+                  problem.k + (problem.capacity - problem.k) / 4, state.count, state.bound);
+    if (lane == 0) states[query] = state;
+  }
+  __syncwarp();
 }
 
 template <int kChains>
@@ -118,7 +146,7 @@ class Filter {
       }
       __syncwarp();
       if (!__any_sync(kAllLanes, filled)) return;
-      make_room(problem, lists);
+      make_room<GpuSearchPlan::kWarpQueries>(problem, states_, lists);
     }
   }
 
@@ -127,12 +155,6 @@ class Filter {
   __device__ static int query_of(int which) { return lane() / 4 + 8 * which; }
   __device__ static constexpr int index(int which, int chain, int place) {
     return 4 * (place / 2 * kChains + chain) + 2 * which + place % 2;
-  }
-  __device__ static int list_pitch(const SearchProblem& problem) {
-    return problem.workers * problem.capacity;
-  }
-  __device__ static bool is_full(int count, int capacity) {
-    return count + GpuSearchPlan::kListLanes > capacity;
   }
 
   /// Takes a chain's codes, best first, until they reach the bound or the list is full.
@@ -161,22 +183,6 @@ class Filter {
       if (takes) best = static_cast<int32_t>(min(gaps[0], gaps[1]) - passed);
       if (!wanted || (takes && seeds)) best = kExcluded;
     } while (__any_sync(kAllLanes, best < limits_[which] && !is_full(state.count, capacity)));
-  }
-
-  /// Cuts each full list down to its best keys, which also tightens its query's bound.
-  __device__ __forceinline__ void make_room(const SearchProblem& problem, Key* lists) const {
-    const unsigned full =
-        __ballot_sync(kAllLanes, lane() < GpuSearchPlan::kWarpQueries &&
-                                     is_full(states_[lane()].count, problem.capacity));
-#pragma unroll 1
-    for (unsigned left = full; left != 0; left &= left - 1) {
-      const int query = __ffs(left) - 1;
-      QueryState state = states_[query];
-      keep_smallest(WarpTeam{}, lists + query * list_pitch(problem), problem.k,
-                    problem.k + (problem.capacity - problem.k) / 4, state.count, state.bound);
-      if (lane() == 0) states_[query] = state;
-    }
-    __syncwarp();
   }
 
   QueryState* states_;

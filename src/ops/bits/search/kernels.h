@@ -6,12 +6,70 @@
 #include "core/dtypes.h"
 #include "core/interrupt.h"
 #include "core/layout.h"
-#include "ops/bits/search/math.h"
 #include "ops/bits/search/plan.h"
+#include "ops/bits/search/scores.h"
 
 namespace rabbet::detail {
 
-/// A batch of queries, and the workers' lists for them.
+/// A query and a row within its radius.
+struct alignas(16) Match {
+  int64_t query;
+  Key key;
+
+  RABBET_HOST_DEVICE bool operator<(const Match& other) const {
+    return query != other.query ? query < other.query : key < other.key;
+  }
+};
+
+/// How many of `count` sorted matches are less than `match`.
+RABBET_HOST_DEVICE int64_t count_less(const Match* sorted, int64_t count, Match match) {
+  int64_t low = 0;
+  while (low < count) {
+    const int64_t middle = (low + count) / 2;
+    if (sorted[middle] < match) {
+      low = middle + 1;
+    } else {
+      count = middle;
+    }
+  }
+  return low;
+}
+
+/// A search within a radius has one bound for all queries. Its workers have no lists: they add to
+/// one array of matches, in any order, and that is sorted at the end.
+struct Matches {
+  Key bound;
+  int64_t* count;  ///< Null in any other search. It goes on counting past the capacity.
+  int64_t capacity;
+  Match* found;
+  Match* spare;  ///< As large as `found`, for sorting on a GPU.
+  int64_t queries;
+  int64_t* offsets;
+
+  /// How many are sorted and written.
+  [[nodiscard]] RABBET_HOST_DEVICE int64_t kept() const { return *count > capacity ? 0 : *count; }
+
+  RABBET_HOST_DEVICE void write_offset(int64_t query, const Match* sorted) const {
+    offsets[query] = query == queries ? *count : count_less(sorted, kept(), {query, 0});
+  }
+};
+
+/// All that a search may have beyond the k nearest by Hamming distance. An array with an entry for
+/// each query starts at the first query of the call, not of the batch. Absent ones are null.
+struct SearchOptions {
+  int64_t first_query;  ///< The batch's.
+  Rows query_masks;     ///< A row of bools for each query.
+  /// On a GPU, the batch's rows of query_masks as bits; see pack_masks.
+  uint8_t* mask_bits;
+  const Estimate* estimates;
+  const RowFactors* factors;
+  const int32_t* query_tags;
+  const int32_t* row_tags;
+  Matches matches;
+};
+
+/// A batch of queries, and the workers' lists for them. A row of `queries` has all of a query's
+/// planes, each as long as a code.
 struct SearchProblem {
   Rows queries;
   Rows codes;
@@ -22,6 +80,12 @@ struct SearchProblem {
   int capacity;
   Key* lists;      ///< [query][worker][capacity]
   int32_t* sizes;  ///< [query][worker]
+  SearchOptions options;
+
+  [[nodiscard]] RABBET_HOST_DEVICE Measure measure() const { return out.measure; }
+  [[nodiscard]] RABBET_HOST_DEVICE bool has_radius() const {
+    return options.matches.count != nullptr;
+  }
 
   [[nodiscard]] RABBET_HOST_DEVICE Key* list(int64_t query, int worker) const {
     return lists + (query * workers + worker) * capacity;
@@ -70,6 +134,7 @@ struct RescoreProblem {
   int64_t k;
   float* scores;
   int64_t* ids;
+  bool by_distance;  ///< The score is minus the squared distance, and not the dot product.
 
   [[nodiscard]] RABBET_HOST_DEVICE bool has_row(int64_t id) const {
     return id >= 0 && id < vector_count;
@@ -85,7 +150,7 @@ struct RescoreProblem {
 
 RABBET_DECLARE_KERNELS(void rescore(const RescoreProblem& problem, const Queue& queue);)
 
-/// `prepared` has plan.query_bytes for each query.
+/// `prepared` has plan.query_bytes for each plane of each query, and once more.
 RABBET_DECLARE_CPU_KERNELS(void search(const SearchProblem& problem, const CpuSearchPlan& plan,
                                        char* prepared, Interruption& interruption);)
 
@@ -95,18 +160,27 @@ namespace cpu {
 Key keep_smallest(Key* keys, int count, int k);
 /// Writes a query's results from its workers' lists, which it uses up.
 void merge(const SearchProblem& problem, int64_t query);
+/// Sorts the matches and writes them.
+void write_matches(const SearchProblem& problem);
 /// Writes a query's results from its scored candidates.
 void rank(const RescoreProblem& problem, int64_t query);
 }  // namespace cpu
 
 namespace gpu {
 void scan(const SearchProblem& problem, const SearchRound& round, const Queue& queue);
+void sieve(const SearchProblem& problem, const SearchRound& round, const Queue& queue);
 void merge(const SearchProblem& problem, const SearchRound& round, const Queue& queue);
+/// Fills mask_bits from query_masks, in the order in which a Sieve's lanes want them.
+void pack_masks(const SearchProblem& problem, const Queue& queue);
+void clear_matches(const SearchProblem& problem, const Queue& queue);
+void write_matches(const SearchProblem& problem, const Queue& queue);
 }  // namespace gpu
 
 namespace sm90 {
 void scan(const SearchProblem& problem, const SearchRound& round, const GpuSearchPlan& plan,
           const Queue& queue);
-}
+void sieve(const SearchProblem& problem, const SearchRound& round, const GpuSearchPlan& plan,
+           const Queue& queue);
+}  // namespace sm90
 
 }  // namespace rabbet::detail

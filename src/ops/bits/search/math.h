@@ -30,18 +30,6 @@ RABBET_HOST_DEVICE int32_t distance_limit(Key bound, int64_t first_id) {
   return distance_of(bound) + (first_id < id_of(bound) ? 1 : 0);
 }
 
-/// Where search writes its results.
-struct Neighbors {
-  int32_t* distances;
-  int64_t* ids;
-
-  /// Writes one result from `count` sorted keys, or a filler if there are too few.
-  RABBET_HOST_DEVICE void write(int64_t first_place, int rank, const Key* keys, int count) const {
-    distances[first_place + rank] = rank < count ? distance_of(keys[rank]) : INT32_MAX;
-    ids[first_place + rank] = rank < count ? id_of(keys[rank]) : -1;
-  }
-};
-
 template <class Index>
 RABBET_HOST_DEVICE Index wrapped_sum(Index a, Index b, Index modulus) {
   return a + b < modulus ? a + b : a + b - modulus;

@@ -1,7 +1,7 @@
+#include <cmath>
+
 #include "core/check.h"
-#include "core/frame.h"
-#include "ops/bits/search/kernels.h"
-#include "rabbet/runtime.h"
+#include "ops/bits/search/run.h"
 #include "rabbet/search.h"
 
 namespace rabbet::bits {
@@ -10,137 +10,119 @@ namespace {
 using namespace detail;
 
 constexpr const char* kSearch = "rabbet.bits.search";
+constexpr const char* kSearchRadius = "rabbet.bits.search_radius";
 constexpr const char* kRescore = "rabbet.bits.rescore";
 
-void check_code_dtype(const Checker& check, const char* name, const TensorView& view) {
+void check_code_dtype(const char* op, const Checker& check, const char* name,
+                      const TensorView& view) {
   if (kFloats.contains(view.dtype)) {
-    throw TypeError(kSearch, name, " has dtype ", view.dtype,
+    throw TypeError(op, name, " has dtype ", view.dtype,
                     "; expected uint8 or int8 codes, which rabbet.bits.pack makes from floats.");
   }
   check.input(name, view, DTypeSet(DType::kUInt8) | DType::kInt8);
 }
 
-void check_arguments(const SearchArgs& args) {
-  const Checker check(kSearch, "queries", args.queries);
-  check_code_dtype(check, "queries", args.queries);
-  check_code_dtype(check, "codes", args.codes);
+/// Checks what both searches take: queries, codes, mask and metric.
+template <class Args>
+void check_inputs(const char* op, const Checker& check, const Args& args) {
+  const bool tanimoto = args.metric == Metric::kTanimoto;
+  const char* under = tanimoto ? " under the Tanimoto metric." : ".";
+  const int64_t most_bits = tanimoto ? kMaxTanimotoBits : kMaxBits;
+  const int64_t most_codes = tanimoto ? kMaxTanimotoCodes : kMaxCodes;
+  check_code_dtype(op, check, "queries", args.queries);
+  check_code_dtype(op, check, "codes", args.codes);
   if (args.codes.dtype != args.queries.dtype) {
-    throw TypeError(kSearch, "queries has dtype ", args.queries.dtype, ", but codes has ",
+    throw TypeError(op, "queries has dtype ", args.queries.dtype, ", but codes has ",
                     args.codes.dtype,
                     "; expected one dtype. An int8 code is the uint8 code minus an offset of 128, "
                     "so add 128 to the int8 side and convert it to uint8.");
   }
+  if (tanimoto && args.codes.dtype != DType::kUInt8) {
+    throw TypeError(op, "queries and codes have dtype ", args.codes.dtype, "; expected uint8",
+                    under, " Add 128 to an int8 code to get its bits.");
+  }
   check.axes("queries", args.queries, 1, 2, "(Q, B) or (B,)");
   const int64_t bytes = last_size(args.queries.shape);
   if (args.codes.ndim() != 2 || args.codes.shape[1] != bytes) {
-    throw ValueError(kSearch, "codes has shape ", args.codes.shape, ", but the queries have ",
-                     bytes, " bytes; expected (N, ", bytes, ").");
+    throw ValueError(op, "codes has shape ", args.codes.shape, ", but the queries have ", bytes,
+                     " bytes; expected (N, ", bytes, ").");
   }
-  if (bytes > kMaxBits / 8) {
-    throw ValueError(kSearch, "the queries have ", bytes, " bytes; expected at most ", kMaxBits / 8,
-                     ", which is ", kMaxBits, " bits.");
+  if (bytes > most_bits / 8) {
+    throw ValueError(op, "the queries have ", bytes, " bytes; expected at most ", most_bits / 8,
+                     ", which is ", most_bits, " bits", under);
   }
   const int64_t count = args.codes.shape[0];
-  if (count > kMaxCodes) {
-    throw ValueError(kSearch, "codes has ", count, " rows; expected at most ", kMaxCodes, ".");
+  if (count > most_codes) {
+    throw ValueError(op, "codes has ", count, " rows; expected at most ", most_codes, under);
   }
-  check.range("k", args.k, 1, kMaxNeighbors);
-  if (args.mask) check.input("mask", *args.mask, DType::kBool, {count});
-  check.output("distances", args.distances, DType::kInt32, with_last(args.queries.shape, args.k));
-  check.output("ids", args.ids, DType::kInt64, args.distances.shape);
+  if (!args.mask) return;
+  const bool for_each = args.mask->ndim() == 2 && args.queries.ndim() == 2;
+  check.input("mask", *args.mask, DType::kBool,
+              for_each ? with_last(args.queries.shape, count) : Dims{count});
 }
 
-/// Gives the problem its lists, for a plan of either kind.
-template <class Plan>
-void take_lists(Frame& frame, const Plan& plan, int workers, SearchProblem& problem) {
-  problem.workers = workers;
-  problem.capacity = plan.capacity;
-  problem.lists = frame.take<Key>(plan.batch_queries * workers * plan.capacity);
-  problem.sizes = frame.take<int32_t>(plan.batch_queries * workers);
+DType distance_dtype(Metric metric) {
+  return metric == Metric::kTanimoto ? DType::kFloat32 : DType::kInt32;
 }
 
-/// Batches run one after another, so that the workspace stops growing with the queries.
-void for_each_batch(const SearchProblem& problem, int64_t batch_queries,
-                    FunctionRef<void(const SearchProblem&)> body) {
-  for (int64_t first = 0; first < problem.queries.count; first += batch_queries) {
-    SearchProblem batch = problem;
-    batch.queries.data = problem.queries.row(first);
-    batch.queries.count = smaller(problem.queries.count - first, batch_queries);
-    batch.out = {problem.out.distances + first * problem.k, problem.out.ids + first * problem.k};
-    body(batch);
+bool masks_each(const std::optional<TensorView>& mask) { return mask && mask->ndim() == 2; }
+
+/// Stages all that both searches have in common.
+template <class Args>
+SearchProblem stage(Frame& frame, const Args& args, int64_t k) {
+  SearchProblem problem =
+      start_search(frame, args.queries, args.codes, k,
+                   args.metric == Metric::kTanimoto ? Measure::kTanimoto : Measure::kHamming);
+  if (args.mask && masks_each(args.mask)) {
+    problem.options.query_masks = frame.rows_input(*args.mask);
+  } else if (args.mask) {
+    problem.mask = static_cast<const uint8_t*>(frame.dense_input(*args.mask));
   }
+  problem.out.distances = static_cast<int32_t*>(frame.dense_output(args.distances));
+  problem.out.ids = static_cast<int64_t*>(frame.dense_output(args.ids));
+  return problem;
 }
-
-size_t search_on_cpu(Frame& frame, const SearchShape& shape, SearchProblem problem) {
-  const CpuSearchPlan plan = plan_cpu_search(shape, num_threads());
-  take_lists(frame, plan, plan.workers, problem);
-  char* prepared = frame.take<char>(plan.batch_queries * plan.query_bytes);
-  return frame.run([&](const Queue& queue) {
-    Interruption interruption;
-    for_each_batch(problem, plan.batch_queries, [&](const SearchProblem& batch) {
-      RABBET_CPU_KERNEL(queue.caps, search)(batch, plan, prepared, interruption);
-    });
-  });
-}
-
-#ifdef RABBET_WITH_CUDA
-size_t search_on_gpu(Frame& frame, const SearchShape& shape, SearchProblem problem) {
-  const GpuSearchPlan plan = plan_gpu_search(shape, frame.caps());
-  take_lists(frame, plan, plan.workers * plan.worker_lists, problem);
-  auto* standings = frame.take<Standing>(plan.batch_queries);
-  auto* best = frame.take<Key>(plan.batch_queries * shape.k);
-  return frame.run([&](const Queue& queue) {
-    for_each_batch(problem, plan.batch_queries, [&](const SearchProblem& batch) {
-      bool first = true;
-      const auto run_round = [&](int64_t begin, int64_t end, bool seeds, bool last) {
-        const int workers = static_cast<int>(smaller<int64_t>(plan.workers, end - begin));
-        const SearchRound round{.order = plan.order,
-                                .first_tile = plan.order.at(begin),
-                                .tiles = end - begin,
-                                .worker_step = plan.order.at(workers),
-                                .workers = workers,
-                                .lists = workers * plan.worker_lists,
-                                .first = first,
-                                .seeds = seeds,
-                                .last = last,
-                                .standings = standings,
-                                .best = best};
-        if (!plan.hopper) {
-          gpu::scan(batch, round, queue);
-        } else if constexpr (kBuiltForHopper) {
-          sm90::scan(batch, round, plan, queue);
-        }
-        gpu::merge(batch, round, queue);
-        first = false;
-      };
-      if (plan.seed_tiles > 0) run_round(0, plan.seed_tiles, true, false);
-      for (int i = 0; i < plan.rounds; ++i) {
-        run_round(i == 0 ? 0 : plan.round_ends[i - 1], plan.round_ends[i], false,
-                  i + 1 == plan.rounds);
-      }
-    });
-  });
-}
-#endif
 
 size_t size_or_run(const SearchArgs& args, const Context* ctx) {
-  check_arguments(args);
+  const Checker check(kSearch, "queries", args.queries);
+  check_inputs(kSearch, check, args);
+  check.range("k", args.k, 1, kMaxNeighbors);
+  check.output("distances", args.distances, distance_dtype(args.metric),
+               with_last(args.queries.shape, args.k));
+  check.output("ids", args.ids, DType::kInt64, args.distances.shape);
+
   Frame frame(kSearch, args.queries.device, ctx);
   if (args.ids.numel() == 0) return frame.run([](const Queue&) {});
-  SearchProblem problem{};
-  problem.queries = frame.rows_input(args.queries, frame.caps().cuda ? 16 : 1);
-  problem.codes = frame.rows_input(
-      args.codes, code_alignment(problem.queries.count, args.codes.shape[0], frame.caps()));
-  if (args.mask) problem.mask = static_cast<const uint8_t*>(frame.dense_input(*args.mask));
-  problem.k = static_cast<int>(args.k);
-  problem.out = {static_cast<int32_t*>(frame.dense_output(args.distances)),
-                 static_cast<int64_t*>(frame.dense_output(args.ids))};
-  const SearchShape shape{problem.queries.count, problem.codes.count, problem.codes.length,
-                          problem.k, problem.codes.rows_aligned(16)};
-#ifdef RABBET_WITH_CUDA
-  if (frame.caps().cuda) return search_on_gpu(frame, shape, problem);
-#endif
-  return search_on_cpu(frame, shape, problem);
+  return run_search(frame, stage(frame, args, args.k), masks_each(args.mask), false);
+}
+
+/// The least key that is outside the radius.
+Key bound_of(double radius, Metric metric) {
+  if (radius < 0) return 0;
+  if (metric == Metric::kTanimoto) {
+    return FineKey::make(Fraction::first_past(static_cast<float>(smaller(radius, 1))), 0);
+  }
+  return make_key(static_cast<int32_t>(smaller(radius, kMaxBits)) + 1, 0);
+}
+
+size_t size_or_run(const SearchRadiusArgs& args, const Context* ctx) {
+  const Checker check(kSearchRadius, "queries", args.queries);
+  check_inputs(kSearchRadius, check, args);
+  if (std::isnan(args.radius)) throw ValueError(kSearchRadius, "radius is NaN; expected a number.");
+  const int64_t queries = last_size(args.queries.shape, 1);
+  const int64_t places = last_size(args.ids.shape);
+  check.output("offsets", args.offsets, DType::kInt64, {queries + 1});
+  check.output("distances", args.distances, distance_dtype(args.metric), {places});
+  check.output("ids", args.ids, DType::kInt64, {places});
+
+  Frame frame(kSearchRadius, args.queries.device, ctx);
+  SearchProblem problem = stage(frame, args, 1);
+  Matches& matches = problem.options.matches;
+  matches.bound = bound_of(args.radius, args.metric);
+  matches.capacity = places;
+  matches.queries = queries;
+  matches.offsets = static_cast<int64_t*>(frame.dense_output(args.offsets));
+  return run_search(frame, problem, masks_each(args.mask), true);
 }
 
 void check_arguments(const RescoreArgs& args) {
@@ -183,14 +165,29 @@ void stage_vectors(Frame& frame, const TensorView& vectors, RescoreProblem& prob
 }
 
 size_t size_or_run(const RescoreArgs& args, const Context* ctx) {
-  check_arguments(args);
-  Frame frame(kRescore, args.queries.device, ctx);
+  return size_or_run_rescore(args, false, ctx);
+}
+
+}  // namespace
+
+RABBET_DEFINE_OPERATOR(search, SearchArgs)
+RABBET_DEFINE_OPERATOR(search_radius, SearchRadiusArgs)
+RABBET_DEFINE_OPERATOR(rescore, RescoreArgs)
+
+}  // namespace rabbet::bits
+
+namespace rabbet::detail {
+
+size_t size_or_run_rescore(const bits::RescoreArgs& args, bool by_distance, const Context* ctx) {
+  bits::check_arguments(args);
+  Frame frame(bits::kRescore, args.queries.device, ctx);
   if (args.ids.numel() == 0) return frame.run([](const Queue&) {});
   RescoreProblem problem{};
   problem.queries = frame.rows_input(args.queries);
-  stage_vectors(frame, args.vectors, problem);
+  bits::stage_vectors(frame, args.vectors, problem);
   problem.candidates = static_cast<const int64_t*>(frame.dense_input(args.candidates));
   problem.candidate_count = last_size(args.candidates.shape);
+  problem.by_distance = by_distance;
   problem.k = args.k;
   problem.scores = static_cast<float*>(frame.dense_output(args.scores));
   problem.ids = static_cast<int64_t*>(frame.dense_output(args.ids));
@@ -198,9 +195,4 @@ size_t size_or_run(const RescoreArgs& args, const Context* ctx) {
   return frame.run([&](const Queue& queue) { RABBET_KERNEL(queue.caps, rescore)(problem, queue); });
 }
 
-}  // namespace
-
-RABBET_DEFINE_OPERATOR(search, SearchArgs)
-RABBET_DEFINE_OPERATOR(rescore, RescoreArgs)
-
-}  // namespace rabbet::bits
+}  // namespace rabbet::detail

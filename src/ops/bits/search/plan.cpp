@@ -13,19 +13,27 @@ constexpr int64_t kListBudgetBytes = int64_t{256} << 20;
 /// The size of the fewest equal parts of `total` that are no larger than `most`.
 int64_t even_part(int64_t total, int64_t most) { return ceil_div(total, ceil_div(total, most)); }
 
-ScanLayout lay_out_scan(int group_queries, int blocks) {
+/// How many of a matrix instruction's rows one query takes.
+int digits_of(const SearchShape& shape) {
+  return shape.measure == Measure::kEstimate ? Estimate::kDigits : 1;
+}
+
+ScanLayout lay_out_scan(const SearchShape& shape, int group_queries, int blocks) {
   constexpr int kTermBytes = 4 * ScanLayout::kTermPitch * sizeof(int32_t);
-  constexpr int kStateBytes = 16;
+  const int term_bytes =
+      kTermBytes * (shape.measure == Measure::kEstimate ? ScanLayout::kEstimateTerms : 1);
+  const int state_size = shape.sieves() ? 32 : 16;
   constexpr int kBarrierBytes = 256;
-  const int query_bytes = group_queries * blocks * ScanLayout::kBlockBytes;
-  const int state_bytes = larger(group_queries, 2 * ScanLayout::kStepQueries) * kStateBytes;
+  const int query_bytes =
+      group_queries * planes_of(shape.measure) * blocks * ScanLayout::kBlockBytes;
+  const int state_bytes = larger(group_queries, 2 * ScanLayout::kStepQueries) * state_size;
   const int fixed_bytes = query_bytes + state_bytes + kBarrierBytes;
   ScanLayout layout{};
   layout.stages =
-      (ScanLayout::kMaxSharedBytes - fixed_bytes) / (ScanLayout::kStageBytes + kTermBytes);
+      (ScanLayout::kMaxSharedBytes - fixed_bytes) / (ScanLayout::kStageBytes + term_bytes);
   layout.queries_offset = layout.stages * ScanLayout::kStageBytes;
   layout.terms_offset = layout.queries_offset + query_bytes;
-  layout.states_offset = layout.terms_offset + layout.stages * kTermBytes;
+  layout.states_offset = layout.terms_offset + layout.stages * term_bytes;
   layout.barriers_offset = layout.states_offset + state_bytes;
   layout.shared_bytes = layout.barriers_offset + kBarrierBytes;
   return layout;
@@ -33,43 +41,44 @@ ScanLayout lay_out_scan(int group_queries, int blocks) {
 
 /// Fills in the groups and workers, unless a block cannot hold even one step of queries.
 bool divide_for_hopper(const SearchShape& shape, int sm_count, GpuSearchPlan& plan) {
-  constexpr int kStep = ScanLayout::kStepQueries;
-  constexpr int kPair = 2 * kStep;  // A step for each warpgroup.
+  const int step = ScanLayout::kStepQueries / digits_of(shape);
+  const int pair = 2 * step;  // A step for each warpgroup.
   const int blocks = static_cast<int>(ceil_div(shape.bytes, ScanLayout::kBlockBytes));
   const int64_t tiles = ceil_div(shape.codes, ScanLayout::kTileRows);
   const auto suits = [&](int queries) {
-    const int stages = lay_out_scan(queries, blocks).stages;
-    if (queries <= kPair) return stages >= 3;
+    const int stages = lay_out_scan(shape, queries, blocks).stages;
+    if (queries <= pair) return stages >= 3;
     // A tile stays whole for a warpgroup's further steps, while the next one loads. Large groups
     // read the codes less often, which pays only when each block has many tiles.
     return stages >= 2 * blocks &&
            int64_t{sm_count} * queries * plan.capacity * int64_t{sizeof(Key)} <= kListBudgetBytes &&
            ceil_div(shape.queries, queries) * tiles >= int64_t{16} * sm_count;
   };
-  int most = 4 * kPair;
-  while (most > kStep && !suits(most)) most -= most > kPair ? kPair : kStep;
+  int most = 4 * pair;
+  while (most > step && !suits(most)) most -= most > pair ? pair : step;
   if (!suits(most)) return false;
 
   // Groups share the SMs equally, and few groups leave few SMs over.
   const int64_t most_groups = larger(sm_count / smaller<int64_t>(tiles, 11), 1);
   plan.batch_queries = even_part(shape.queries, most_groups * most);
   const int64_t group = even_part(plan.batch_queries, most);
-  plan.group_queries = static_cast<int>(group <= kStep ? kStep : round_up(group, kPair));
+  plan.group_queries = static_cast<int>(group <= step ? step : round_up(group, pair));
   plan.workers = static_cast<int>(sm_count / ceil_div(plan.batch_queries, plan.group_queries));
-  plan.layout = lay_out_scan(plan.group_queries, blocks);
+  plan.layout = lay_out_scan(shape, plan.group_queries, blocks);
   const int64_t list_bytes =
       plan.batch_queries * plan.workers * plan.capacity * int64_t{sizeof(Key)};
-  if (plan.group_queries == kStep && shape.bytes <= ScanLayout::kMostBytesInTurns &&
-      2 * list_bytes <= kListBudgetBytes) {
+  if (!shape.sieves() && plan.group_queries == step &&
+      shape.bytes <= ScanLayout::kMostBytesInTurns && 2 * list_bytes <= kListBudgetBytes) {
     plan.worker_lists = 2;
   }
   return true;
 }
 
 void divide_for_portable(const SearchShape& shape, int sm_count, GpuSearchPlan& plan) {
-  const int64_t warps = int64_t{16} * sm_count;
+  // A sieve's warps have more registers, so fewer fit.
+  const int64_t warps = int64_t{shape.sieves() ? 12 : 16} * sm_count;
   const int64_t lists = kListBudgetBytes / (plan.capacity * int64_t{sizeof(Key)});
-  plan.group_queries = GpuSearchPlan::kWarpQueries;
+  plan.group_queries = GpuSearchPlan::kWarpQueries / digits_of(shape);
   plan.batch_queries = even_part(shape.queries, smaller(2 * warps, lists / 8));
   plan.workers = static_cast<int>(smaller(warps / ceil_div(plan.batch_queries, plan.group_queries),
                                           lists / plan.batch_queries));
@@ -97,7 +106,7 @@ int count_rounds(const SearchShape& shape, const GpuSearchPlan& plan, int sm_cou
 void schedule_rounds(const SearchShape& shape, int tile_rows, int sm_count, GpuSearchPlan& plan) {
   const int64_t tiles = plan.order.count;
   const int64_t least_rows = int64_t{2} * GpuSearchPlan::kChainRows * shape.k;
-  if (shape.codes > least_rows) {
+  if (shape.codes > least_rows && !shape.has_radius) {
     const auto wanted = larger<int64_t>(16384 / tile_rows, plan.workers);
     plan.seed_tiles = larger(smaller(wanted, tiles / 8), ceil_div(least_rows, tile_rows));
     const double ratio = static_cast<double>(tiles) / static_cast<double>(plan.seed_tiles);
@@ -126,20 +135,23 @@ TileOrder spread_order(int64_t tiles) {
 CpuSearchPlan plan_cpu_search(const SearchShape& shape, int threads) {
   // A thread is worth waking to compare about a megabyte, and turning a row into a panel's column
   // costs as much as comparing it with four queries.
+  const int planes = planes_of(shape.measure);
   const double megabytes = static_cast<double>(shape.codes) *
-                           static_cast<double>(shape.queries + 4) *
+                           static_cast<double>(shape.queries * planes + 4) *
                            static_cast<double>(shape.bytes + 16) / (1 << 20);
   const int tasks = static_cast<int>(std::clamp<double>(megabytes, 1, threads));
   // Sharing out the queries repeats the panels, and sharing out the rows repeats the finding of a
   // tight bound. The first is the cheaper from about 64 queries a thread.
   int groups = tasks;
-  while (groups > 1 && (tasks % groups != 0 || shape.queries / groups < 64)) --groups;
+  while (groups > 1 && (tasks % groups != 0 || shape.queries * planes / groups < 64)) --groups;
 
   CpuSearchPlan plan{};
+  plan.sieves = shape.sieves();
   plan.workers = static_cast<int>(std::clamp<int64_t>(
       shape.codes / larger(8 * shape.k, CpuSearchPlan::kPanelRows), 1, tasks / groups));
   groups = tasks / plan.workers;
-  plan.batch_queries = even_part(shape.queries, int64_t{groups} * CpuSearchPlan::kMostGroupQueries);
+  plan.batch_queries =
+      even_part(shape.queries, int64_t{groups} * CpuSearchPlan::kMostGroupQueries / planes);
   plan.group_queries = static_cast<int>(ceil_div(plan.batch_queries, groups));
   // A worker's tiles are few enough to be read as streams, and many enough to be a fair sample.
   constexpr int64_t kTiles = 128;

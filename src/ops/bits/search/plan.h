@@ -9,7 +9,7 @@
 #include <cstdint>
 
 #include "core/backend.h"
-#include "ops/bits/search/math.h"
+#include "ops/bits/search/scores.h"
 
 namespace rabbet::detail {
 
@@ -19,15 +19,24 @@ struct SearchShape {
   int64_t bytes;
   int k;
   bool aligned = true;  ///< The codes start at multiples of 16 bytes.
+  Measure measure = Measure::kHamming;
+  bool masks_each = false;  ///< Each query has a mask of its own.
+  bool has_radius = false;  ///< Then k is 1.
+
+  /// Whether the scan ends in the general sieve. The plain Hamming search has a faster filter.
+  [[nodiscard]] bool sieves() const {
+    return measure != Measure::kHamming || masks_each || has_radius;
+  }
 };
 
 TileOrder spread_order(int64_t tiles);
 
 struct CpuSearchPlan {
-  static constexpr int kMostGroupQueries = 256;
+  static constexpr int kMostGroupQueries = 256;  ///< Each plane counts as a query.
   /// The rows that are compared with a query at once.
   static constexpr int kPanelRows = 64;
 
+  bool sieves;
   int group_queries;
   int64_t batch_queries;  ///< The queries that have lists at one time.
   /// The workers of one group of queries. They take the tiles in turn, so that a mask which keeps
@@ -36,7 +45,7 @@ struct CpuSearchPlan {
   int64_t tile_rows;
   int64_t worker_rows;  ///< The most that one worker scans.
   int capacity;         ///< The keys that a list can hold.
-  int64_t query_bytes;  ///< Room for a query as the micro-kernel reads it.
+  int64_t query_bytes;  ///< Room for one plane of a query as the micro-kernel reads it.
 };
 
 CpuSearchPlan plan_cpu_search(const SearchShape& shape, int threads);
@@ -52,6 +61,8 @@ struct ScanLayout {
   static constexpr int kMaxSharedBytes = 227 * 1024;
   /// Memory delivers rows up to this long faster than one warpgroup can filter them.
   static constexpr int kMostBytesInTurns = 64;
+  /// An estimate's terms: a row's set bits, its two factors and its tag.
+  static constexpr int kEstimateTerms = 4;
 
   int stages;
   int queries_offset;
@@ -72,6 +83,8 @@ struct GpuSearchPlan {
   static constexpr int kPortableTileRows = 64;
   static constexpr int kMostWorkers = 1024;
   static constexpr int kMostRounds = 16;
+  /// A query's packed mask has this many bytes for each ScanLayout::kTileRows rows.
+  static constexpr int kMaskTileBytes = ScanLayout::kTileRows / 8;
 
   bool hopper;
   ScanLayout layout;

@@ -34,6 +34,7 @@ const float* read_vector(const RescoreProblem& problem, const char* from, int co
   return buffer;
 }
 
+template <bool kByDistance>
 float dot(const RescoreProblem& problem, int64_t query, int64_t id) {
   const Rows& queries = problem.queries;
   Floats sums[kChains] = {};
@@ -48,14 +49,16 @@ float dot(const RescoreProblem& problem, int64_t query, int64_t id) {
         problem.vectors + id * problem.row_stride_bytes + first * problem.element_stride_bytes,
         count, buffers[1]);
     const auto add = [&](Floats& sum, int at) {
-      sum = multiply_add(load<Floats>(a + at), load<Floats>(b + at), sum);
+      const auto x = load<Floats>(a + at);
+      const auto y = load<Floats>(b + at);
+      sum = kByDistance ? multiply_add(x - y, y - x, sum) : multiply_add(x, y, sum);
     };
     int i = 0;
     for (; i + kStep <= count; i += kStep) {
       for (int chain = 0; chain < kChains; ++chain) add(sums[chain], i + chain * kLanes<float>);
     }
     for (; i + kLanes<float> <= count; i += kLanes<float>) add(sums[0], i);
-    for (; i < count; ++i) rest += a[i] * b[i];
+    for (; i < count; ++i) rest += kByDistance ? (a[i] - b[i]) * (b[i] - a[i]) : a[i] * b[i];
   }
   return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3])) + rest;
 }
@@ -74,6 +77,7 @@ void prefetch_row(const RescoreProblem& problem, int64_t id) {
 void rescore(const RescoreProblem& problem, const Queue& /*queue*/) {
   const int64_t count = problem.candidate_count;
   const int64_t grain = ceil_div(1 << 15, problem.queries.length + 32);
+  const auto score = problem.by_distance ? dot<true> : dot<false>;
   Interruption interruption;
   parallel_for(problem.queries.count * count, grain, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
@@ -82,7 +86,7 @@ void rescore(const RescoreProblem& problem, const Queue& /*queue*/) {
       if (i + 2 < end) prefetch_row(problem, problem.candidates[i + 2]);
       const int64_t id = problem.candidates[i];
       problem.scored[i] =
-          problem.has_row(id) ? Scored::of(dot(problem, i / count, id), id) : Scored::skipped();
+          problem.has_row(id) ? Scored::of(score(problem, i / count, id), id) : Scored::skipped();
     }
   });
   interruption.throw_if_requested();

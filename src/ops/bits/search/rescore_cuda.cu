@@ -12,11 +12,13 @@ constexpr int kMostSharedCandidates = 48 * 1024 / sizeof(Scored);
 
 template <class Query, class Element>
 __device__ __forceinline__ float dot_in_warp(const Query* query, const Element* row, int64_t stride,
-                                             int64_t length) {
+                                             int64_t length, bool by_distance) {
   float sum = 0;
 #pragma unroll 4
   for (int64_t i = threadIdx.x % kWarpSize; i < length; i += kWarpSize) {
-    sum = fmaf(static_cast<float>(query[i]), static_cast<float>(row[i * stride]), sum);
+    const auto a = static_cast<float>(query[i]);
+    const auto b = static_cast<float>(row[i * stride]);
+    sum = by_distance ? fmaf(a - b, b - a, sum) : fmaf(a, b, sum);
   }
   return sum_over_team(sum, kWarpSize);
 }
@@ -33,8 +35,9 @@ __global__ void __launch_bounds__(kScoreThreads, 4)
     const char* row = problem.vectors + id * problem.row_stride_bytes;
     visit_on_device(RescoreProblem::VectorTypes{}, problem.vector_dtype, [&]<class T>(T) {
       const int64_t stride = problem.element_stride_bytes / int64_t{sizeof(T)};
-      result = Scored::of(
-          dot_in_warp(query, reinterpret_cast<const T*>(row), stride, problem.queries.length), id);
+      result = Scored::of(dot_in_warp(query, reinterpret_cast<const T*>(row), stride,
+                                      problem.queries.length, problem.by_distance),
+                          id);
     });
   }
   if (threadIdx.x % kWarpSize == 0) problem.scored[index] = result;

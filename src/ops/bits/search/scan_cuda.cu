@@ -1,16 +1,17 @@
 // The scan on any GPU from sm_80, for codes of any length and alignment. A warp is one worker for
-// 16 queries.
+// 16 queries, or for 8 of an index.
 //
 // The order of a row's bits does not change a distance, so a lane loads 16 neighbouring bytes
 // straight into the registers of mma.sync, and no tile passes through shared memory. Neighbouring
 // warps take the same tiles for different queries, so all but the first find them in L1.
 #include "cuda/pieces.cuh"
-#include "ops/bits/search/filter.cuh"
+#include "ops/bits/search/sieve.cuh"
 
 namespace rabbet::detail::gpu {
 namespace {
 
 constexpr int kWarps = 8;
+constexpr int kSieveWarps = 4;
 constexpr int kWarpQueries = GpuSearchPlan::kWarpQueries;
 constexpr int kTileRows = GpuSearchPlan::kPortableTileRows;
 constexpr int kStepBytes = 64;
@@ -86,7 +87,52 @@ __device__ __forceinline__ void add_step(WarpFilter::Scores& sums, const LaneQue
   }
 }
 
-__device__ __forceinline__ void add_tile(WarpFilter::Scores& sums, const LaneQueries& queries,
+/// What a Sieve needs of a tile: the bits that each code has in common with each of the lane's two
+/// rows of queries, and all its set bits, which are those in common with a row of ones.
+template <class Score>
+struct Counts {
+  WarpFilter::Scores common = {};
+  WarpFilter::Scores ones = {};
+  int plane_bytes;
+};
+
+template <class Score, class Load>
+__device__ __forceinline__ void add_step(Counts<Score>& counts, const LaneQueries& queries,
+                                         int byte, int left, const Load& load) {
+  uint4 pieces[kTileRows / 8];
+#pragma unroll
+  for (int j = 0; j < kTileRows / 8; ++j) pieces[j] = load(j);
+  const auto add = [&](uint32_t* sums, uint4 upper, uint4 lower) {
+#pragma unroll
+    for (int j = 0; j < kTileRows / 8; ++j) {
+      count_common(sums + 4 * j, {upper.x, lower.x, upper.y, lower.y}, pieces[j].x, pieces[j].y);
+      count_common(sums + 4 * j, {upper.z, lower.z, upper.w, lower.w}, pieces[j].z, pieces[j].w);
+    }
+  };
+  add(counts.ones, first_bytes(left), uint4{});
+  if constexpr (Score::kDigits == 1) {
+    add(counts.common, queries.piece(0, byte, left), queries.piece(1, byte, left));
+  } else {
+    // The planes are whole pieces, and both of the lane's rows belong to its first query.
+    const auto piece = [&](int plane) {
+      return left > 0 ? queries.piece(0, plane * counts.plane_bytes + byte, 16) : uint4{};
+    };
+#pragma unroll
+    for (int plane = 0; plane < Score::kDigitPlanes; ++plane) {
+      add(counts.common, piece(plane), piece(Score::kDigitPlanes + plane));
+    }
+  }
+}
+
+/// Leaves a query's last, partial piece in `end`, and returns the query.
+__device__ __forceinline__ const char* load_end(const Rows& queries, int query, uint4& end) {
+  const char* row = queries.row(smaller<int64_t>(query, queries.count - 1));
+  end = load_exactly(row + queries.length / 16 * 16, queries.length % 16);
+  return row;
+}
+
+template <class Sums>
+__device__ __forceinline__ void add_tile(Sums& sums, const LaneQueries& queries,
                                          const Rows& all_codes, int64_t first_row) {
   const LaneRows codes(all_codes, first_row);
   const int length = all_codes.length;
@@ -135,9 +181,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
   uint4* ends = query_ends[warp % kWarps];
   if (lane < kWarpQueries) {
     states[lane] = QueryState::starting(problem, round, first_query + lane, 0);
-    const Rows& all = problem.queries;
-    const char* row = all.row(smaller<int64_t>(first_query + lane, all.count - 1));
-    ends[lane] = load_exactly(row + all.length / 16 * 16, all.length % 16);
+    load_end(problem.queries, first_query + lane, ends[lane]);
   }
   __syncwarp();
 
@@ -169,7 +213,77 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
   }
 }
 
+template <class Score>
+__global__ void __launch_bounds__(kSieveWarps* kWarpSize, 3)
+    sieve_kernel(const __grid_constant__ SearchProblem problem,
+                 const __grid_constant__ SearchRound round, int groups) {
+  using WarpSieve = Sieve<Score, kTileRows / 64>;
+  using Terms = typename WarpSieve::Terms;
+  struct Shared {
+    typename WarpSieve::Queries queries;
+    Terms terms;
+    uint4 ends[kWarpQueries];
+    int32_t ones[kTileRows];
+  };
+  __shared__ Shared all_shared[kSieveWarps];
+  const int lane = threadIdx.x % kWarpSize;
+  const int warp = __shfl_sync(kAllLanes, global_thread() / kWarpSize, 0);
+  const int worker = warp / groups;
+  const int first_query = warp % groups * WarpSieve::kQueries;
+  if (worker >= round.workers) return;
+
+  Shared& shared = all_shared[warp % kSieveWarps];
+  if (lane < WarpSieve::kQueries) {
+    const auto count = [](uint4 x) {
+      return __popc(x.x) + __popc(x.y) + __popc(x.z) + __popc(x.w);
+    };
+    const char* query = load_end(problem.queries, first_query + lane, shared.ends[lane]);
+    int ones = count(shared.ends[lane]);
+    for (int byte = 0; byte + 16 <= problem.queries.length && !Terms::kEstimates; byte += 16) {
+      ones += count(load_aligned(query + byte));
+    }
+    shared.queries.start(problem, round, first_query, ones);
+  }
+  __syncwarp();
+
+  const LaneQueries queries{{problem.queries, first_query}, shared.ends};
+  for_each_tile<int64_t>(round, worker, kTileRows, [&](int64_t first_row, int64_t) {
+    const typename Terms::Details details[] = {Terms::read(problem, first_row + lane),
+                                               Terms::read(problem, first_row + kWarpSize + lane)};
+    Counts<Score> counts{.plane_bytes = static_cast<int>(problem.codes.length)};
+    add_tile(counts, queries, problem.codes, first_row);
+#pragma unroll
+    for (int i = 0; i < kTileRows / 4; ++i) {
+      if (lane < 4) shared.ones[i / 2 * 8 + 2 * lane + i % 2] = counts.ones[i / 2 * 4 + i % 2];
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int code = i * kWarpSize + lane;
+      shared.terms.set_ones(code, problem.measure(), shared.ones[code],
+                            shared.terms.set_details(code, details[i]));
+    }
+    __syncwarp();
+    WarpSieve(problem, shared.queries, shared.terms, counts.common, first_query, first_row)
+        .sift(worker, round.seeds);
+  });
+  shared.queries.finish(problem, first_query, worker);
+}
+
+template <class Score>
+void launch_sieve(const SearchProblem& problem, const SearchRound& round, const Queue& queue) {
+  const int groups = ceil_div(problem.queries.count, kWarpQueries / Score::kDigits);
+  launch(sieve_kernel<Score>,
+         {ceil_div(groups * round.workers, kSieveWarps), kSieveWarps * kWarpSize}, queue.stream,
+         problem, round, groups);
+}
+
 }  // namespace
+
+void sieve(const SearchProblem& problem, const SearchRound& round, const Queue& queue) {
+  if (problem.measure() == Measure::kEstimate) return launch_sieve<Estimate>(problem, round, queue);
+  launch_sieve<Overlap>(problem, round, queue);
+}
 
 void scan(const SearchProblem& problem, const SearchRound& round, const Queue& queue) {
   const int groups = ceil_div(problem.queries.count, kWarpQueries);

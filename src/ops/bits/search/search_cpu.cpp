@@ -1,8 +1,10 @@
 // search on the CPU. A task is one worker for a group of queries: it turns its tiles of the codes
 // into panels, reading each row once and where it lies, and compares each panel with all of them.
 // For a few queries the panels would cost more than they save, and the rows are streamed.
+// Until their distances are filtered, the planes of an index's query count as so many queries.
 #include "ops/bits/search/kernels.h"
 #include "ops/bits/search/panel_cpu.h"
+#include "ops/bits/search/sieve_cpu.h"
 #include "rabbet/detail/parallel.h"
 
 namespace rabbet::detail::RABBET_TARGET {
@@ -12,7 +14,9 @@ using Slice = Panel::Slice;
 constexpr int kSliceBytes = sizeof(Slice);
 constexpr int kMostQueries = CpuSearchPlan::kMostGroupQueries;
 
-bool streams(const CpuSearchPlan& plan) { return plan.group_queries <= 4; }
+bool streams(const SearchProblem& problem, const CpuSearchPlan& plan) {
+  return plan.group_queries * planes_of(problem.measure()) <= 4;
+}
 
 /// What a row that is masked or past the end adds to its distances, which no bound then admits.
 constexpr uint32_t kExcluded = 1 << 30;
@@ -20,21 +24,26 @@ constexpr uint32_t kExcluded = 1 << 30;
 class Task {
  public:
   Task(const SearchProblem& problem, const CpuSearchPlan& plan, const char* prepared, int64_t index)
-      : problem_(problem),
+      : sieve_(problem, index / plan.workers * plan.group_queries),
+        problem_(problem),
         codes_(problem.codes),
         worker_(static_cast<int>(index % plan.workers)),
         first_query_(index / plan.workers * plan.group_queries),
         query_count_(static_cast<int>(
             smaller<int64_t>(problem.queries.count - first_query_, plan.group_queries))),
-        queries_(prepared + first_query_ * plan.query_bytes),
+        plane_count_(query_count_ * planes_of(problem.measure())),
+        zeros_(prepared),
+        queries_(prepared + (1 + first_query_ * planes_of(problem.measure())) * plan.query_bytes),
         query_pitch_(plan.query_bytes),
-        streams_(streams(plan)),
+        streams_(streams(problem, plan)),
+        sieves_(plan.sieves),
         tile_rows_(plan.tile_rows) {}
 
   /// Leaves its lists unfinished if it is interrupted.
   void run(Interruption& interruption) {
     for (int q = 0; q < query_count_; ++q) {
-      bounds_[q] = kNoBound;
+      bounds_[q] = problem_.has_radius() ? problem_.options.matches.bound : kNoBound;
+      sieve_.follow_bound(q, bounds_[q]);
       sizes_[q] = 0;
     }
     const int64_t origin = smaller(worker_ * tile_rows_, codes_.count);
@@ -42,7 +51,7 @@ class Task {
     const TileOrder order = spread_order(ceil_div(codes_.count - origin, stride));
     // Asking reads the clock, which can cost more than a panel; comparing a megabyte hides it.
     const int64_t panels_between_asks =
-        ceil_div(1 << 20, kPanelRows * (codes_.length + 16) * query_count_);
+        ceil_div(1 << 20, kPanelRows * (codes_.length + 16) * plane_count_);
     int64_t panels = 0;
     for (int64_t i = 0, tile = 0; i < order.count; ++i, tile = order.after(tile)) {
       const int64_t first = origin + tile * stride;
@@ -64,6 +73,12 @@ class Task {
     Distances start = {};
     if (problem_.mask != nullptr || first_row + kPanelRows > codes_.count) {
       if (!exclude_rows(first_row, start)) return;
+    }
+    if (sieves_) {
+      Distances ones = {};
+      if (problem_.measure() == Measure::kTanimoto) add_streamed(zeros_, first_row, next_row, ones);
+      sieve_.start_panel(first_row, below(start, 1), ones);
+      start = {};
     }
     if (streams_) return stream(first_row, next_row, start);
     int64_t byte = 0;
@@ -96,21 +111,21 @@ class Task {
   }
 
   void stream(int64_t first_row, int64_t next_row, const Distances& start) {
+    for (int plane = 0; plane < plane_count_; ++plane) {
+      Distances sums = start;
+      add_streamed(queries_ + plane * query_pitch_, first_row, next_row, sums);
+      filter(plane, sums, first_row);
+    }
+  }
+
+  void add_streamed(const char* query, int64_t first_row, int64_t next_row, Distances& sums) const {
     const int64_t pitch = codes_.pitch_bytes;
     const bool readable =
         (first_row + kPanelRows - 1) * pitch + codes_.length + kVectorBytes <= total_bytes();
+    if (!readable) return add_last_rows(query, first_row, sums);
     Rows rows = codes_;
     rows.data = codes_.row(first_row);
-    for (int query = 0; query < query_count_; ++query) {
-      Distances sums = start;
-      if (readable) {
-        add_row_distances(queries_ + query * query_pitch_, rows, (next_row - first_row) * pitch,
-                          sums);
-      } else {
-        add_last_rows(queries_ + query * query_pitch_, first_row, sums);
-      }
-      filter(query, sums, first_row);
-    }
+    add_row_distances(query, rows, (next_row - first_row) * pitch, sums);
   }
 
   /// For the last rows, where whole vectors would reach past the end of the codes.
@@ -164,7 +179,7 @@ class Task {
   /// sums.
   template <int kCount>
   void compare(int query, int64_t byte, int bytes, const Distances& start, int64_t first_row) {
-    for (; query + kCount <= query_count_; query += kCount) {
+    for (; query + kCount <= plane_count_; query += kCount) {
       Distances whole[kCount];
       panel_.add<kCount>(queries_ + query * query_pitch_ + byte * Panel::kQueryGrowth, query_pitch_,
                          bytes,
@@ -176,8 +191,28 @@ class Task {
   }
 
   void filter(int query, const Distances& distances, int64_t first_row) {
+    if (sieves_) return sift(query, distances, first_row);
     const uint64_t rows = below(distances, distance_limit(bounds_[query], first_row));
     if (rows != 0) collect(query, distances, rows, first_row);
+  }
+
+  /// The planes of a query come in order, and the last completes their weighted sum.
+  [[gnu::noinline]] void sift(int plane, const Distances& distances, int64_t first_row) {
+    int query = plane;
+    const Distances* sums = &distances;
+    if (problem_.measure() == Measure::kEstimate) {
+      query = plane / Estimate::kPlanes;
+      plane %= Estimate::kPlanes;
+      const uint32_t weight = plane < Estimate::kDigitPlanes ? 1 : Estimate::kBase;
+      if (plane == 0) weighted_ = {};
+      for (int row = 0; row < kPanelRows; ++row) weighted_.of[row] += weight * distances.of[row];
+      if (plane + 1 < Estimate::kPlanes) return;
+      sums = &weighted_;
+    }
+    const uint64_t rows = sieve_.find(query, *sums, bounds_[query]);
+    if (rows == 0) return;
+    if (problem_.has_radius()) return sieve_.match(query, *sums, rows);
+    collect(query, *sums, rows, first_row);
   }
 
   [[gnu::noinline]] void collect(int query, const Distances& distances, uint64_t rows,
@@ -187,12 +222,14 @@ class Task {
     int size = sizes_[query];
     for (; rows != 0; rows &= rows - 1) {
       const int row = __builtin_ctzll(rows);
-      const Key key = make_key(static_cast<int32_t>(distances.of[row]), first_row + row);
+      const Key key = sieves_ ? sieve_.key(query, distances, row)
+                              : make_key(static_cast<int32_t>(distances.of[row]), first_row + row);
       list[size] = key;
       size += key < bound ? 1 : 0;
       if (size == problem_.capacity) {
         bound = cpu::keep_smallest(list, size, problem_.k);
         size = problem_.k;
+        sieve_.follow_bound(query, bound);
       }
     }
     bounds_[query] = bound;
@@ -201,6 +238,8 @@ class Task {
 
   Panel panel_;
   Distances partial_[kMostQueries];
+  Distances weighted_;
+  Sieve sieve_;
   Key bounds_[kMostQueries];
   int32_t sizes_[kMostQueries];
   const SearchProblem& problem_;
@@ -208,9 +247,12 @@ class Task {
   int worker_;
   int64_t first_query_;
   int query_count_;
+  int plane_count_;
+  const char* zeros_;  ///< A query whose distance from a row is the row's set bits.
   const char* queries_;
   int64_t query_pitch_;
   bool streams_;
+  bool sieves_;
   int64_t tile_rows_;
 };
 
@@ -219,15 +261,19 @@ class Task {
 void search(const SearchProblem& problem, const CpuSearchPlan& plan, char* prepared,
             Interruption& interruption) {
   const Rows& queries = problem.queries;
-  parallel_for(queries.count, ceil_div(1 << 16, queries.length + 1),
+  const int planes = planes_of(problem.measure());
+  const int64_t bytes = problem.codes.length;
+  std::memset(prepared, 0, plan.query_bytes);
+  parallel_for(queries.count * planes, ceil_div(1 << 16, bytes + 1),
                [&](int64_t begin, int64_t end) {
-                 for (int64_t q = begin; q < end; ++q) {
-                   char* to = prepared + q * plan.query_bytes;
+                 for (int64_t plane = begin; plane < end; ++plane) {
+                   const char* from = queries.row(plane / planes) + plane % planes * bytes;
+                   char* to = prepared + (1 + plane) * plan.query_bytes;
                    std::memset(to, 0, plan.query_bytes);
-                   if (streams(plan)) {
-                     for (int64_t i = 0; i < queries.length; ++i) to[i] = queries.row(q)[i];
+                   if (streams(problem, plan)) {
+                     for (int64_t i = 0; i < bytes; ++i) to[i] = from[i];
                    } else {
-                     Panel::prepare(queries.row(q), queries.length, to);
+                     Panel::prepare(from, bytes, to);
                    }
                  }
                });
@@ -237,6 +283,7 @@ void search(const SearchProblem& problem, const CpuSearchPlan& plan, char* prepa
       Task(problem, plan, prepared, task).run(interruption);
   });
   interruption.throw_if_requested();
+  if (problem.has_radius()) return;
   const int64_t grain = ceil_div(1 << 12, int64_t{plan.workers} * plan.capacity);
   parallel_for(queries.count, grain, [&](int64_t begin, int64_t end) {
     for (int64_t q = begin; q < end; ++q) cpu::merge(problem, q);

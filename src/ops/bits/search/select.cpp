@@ -32,6 +32,15 @@ void merge(const SearchProblem& problem, int64_t query) {
   for (int i = 0; i < problem.k; ++i) problem.out.write(query * problem.k, i, keys, count);
 }
 
+void write_matches(const SearchProblem& problem) {
+  const Matches& matches = problem.options.matches;
+  std::sort(matches.found, matches.found + matches.kept());
+  for (int64_t i = 0; i < matches.kept(); ++i) problem.out.write(i, matches.found[i].key);
+  for (int64_t query = 0; query <= matches.queries; ++query) {
+    matches.write_offset(query, matches.found);
+  }
+}
+
 void rank(const RescoreProblem& problem, int64_t query) {
   Scored* items = problem.scored + query * problem.candidate_count;
   sort_smallest(items, problem.candidate_count, problem.k);
