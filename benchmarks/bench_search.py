@@ -10,7 +10,7 @@ from torch import Tensor
 import rabbet
 from machine import Machine
 from rabbet import bits
-from timing import Result, Timing
+from timing import Result, Timing, wall
 
 BYTES = 128
 CHUNK_ROWS = 2**20
@@ -112,6 +112,63 @@ def rescoring(machine: Machine, count: int, rows: int) -> Result:
     )
 
 
+def other_searches(machine: Machine, queries: Tensor, codes: Tensor) -> Iterator[Result]:
+    """Beside the plain search of the same codes. A search within a radius waits for its count."""
+    shape = f"{len(queries):,} x {len(codes):,} x {8 * codes.shape[1]:,} bits"
+    plain = {"plain `search`": machine.time(lambda: bits.search(queries, codes, 10))}
+    floor = machine.floor(codes.nbytes, 2 * len(queries) * codes.nbytes)
+    by_tanimoto = machine.time(lambda: bits.search(queries, codes, 10, metric="tanimoto"))
+    yield Result(f"`search`, {shape}, k = 10, Tanimoto", by_tanimoto, plain, floor)
+
+    tags = torch.randint(100, (len(codes),), device=machine.device)
+    mask = tags[: len(queries), None] == tags
+    assert mask.gather(1, bits.search(queries, codes, 10, mask=mask)[1]).all()
+    yield Result(
+        f"`search`, {shape}, k = 10, a [Q, N] mask of 1%",
+        machine.time(lambda: bits.search(queries, codes, 10, mask=mask)),
+        plain,
+        machine.floor(codes.nbytes + mask.nbytes),
+    )
+
+    radius = int(bits.search(queries, codes, 10)[0][:, -1].median())
+    pairs = len(bits.search_radius(queries, codes, radius)[2])
+    within = wall(lambda: bits.search_radius(queries, codes, radius))
+    yield Result(f"`search_radius`, {shape}, {pairs // len(queries)} each", within, plain, floor)
+
+
+def indexed(machine: Machine, count: int, rows: int) -> Iterator[Result]:
+    """Timed as a caller sees it, with the wait for the device."""
+    size = 1024 if machine.on_gpu else 384
+    vectors = torch.randn(rows // 10, size, device=machine.device)
+    tags = torch.randint(100, (len(vectors),), dtype=torch.int32, device=machine.device)
+    index = bits.Index(vectors[:500])
+    peer = None
+    if not machine.on_gpu and importlib.util.find_spec("faiss"):
+        faiss = importlib.import_module("faiss")
+        peer = faiss.IndexRaBitQFastScan(size, faiss.METRIC_INNER_PRODUCT)
+        peer.train(vectors.numpy())
+    for _ in range(10):
+        ids = index.add(vectors.normal_(), tags=tags)
+        if peer:
+            peer.add(vectors.numpy())
+    for some, tagged in dict.fromkeys([(1, False), (256, False), (256, True), (count, False)]):
+        queries = vectors[:some]
+        search = functools.partial(index.search, queries, 10, tags=tags[:some] if tagged else None)
+        assert torch.equal(search()[1][:, 0], ids[:some])
+        peers = {}
+        if peer and not tagged:
+            peers["faiss RaBitQ FastScan"] = wall(
+                functools.partial(peer.search, queries.numpy(), 10)
+            )
+        yield Result(
+            f"`Index.search`, {some:,} x {rows:,} x {size:,}, k = 10{', 100 tags' * tagged}",
+            wall(search),
+            peers,
+            # A query is four planes of bits.
+            machine.floor(rows * (size / 8 + 8), some * rows * size),
+        )
+
+
 def results(machine: Machine) -> Iterator[Result]:
     count, rows = (1024, 10**7) if machine.on_gpu else (256, 200_000)
     queries, codes = random_codes(machine, count), random_codes(machine, rows)
@@ -126,8 +183,10 @@ def results(machine: Machine) -> Iterator[Result]:
         yield run(machine, some[:, :48].contiguous(), random_codes(machine, rows, 48))
     yield run(machine, queries[:1, :97].contiguous(), random_codes(machine, rows, 97))
     yield from ordered(machine, queries, codes)
+    yield from other_searches(machine, queries[:256], codes)
     for other_rows in (rows // 10, rows * 10):
         codes = random_codes(machine, other_rows)
         for some in (queries[:1], queries):
             yield measure(machine, some, codes)
     yield rescoring(machine, count, rows // 10)
+    yield from indexed(machine, count, rows)

@@ -1,20 +1,25 @@
-"""Search a text file's lines by meaning with 1-bit embeddings, and compare with float search.
+"""Index a text file's lines by meaning at one bit an element, and compare with float search.
 
-    python examples/binary_search.py [FILE] [--query TEXT]
+    python examples/binary_search.py [FILE] [--query TEXT] [--index FILE] [--plot FILE.png]
 
 Runs on the GPU if there is one. Without a file, the text is Python's own language reference. Some
 lines are held out as queries, to measure how many of float search's ten best each method finds.
+faiss is measured too, on the CPU, if it is installed.
 """
 
 import argparse
+import functools
+import importlib
+import importlib.util
 import pathlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 import transformers
+from matplotlib.figure import Figure
 from torch import Tensor
 from tqdm import tqdm
 
@@ -23,6 +28,10 @@ from rabbet import bits
 K = 10
 MOST_QUERIES = 200
 BATCH = 64
+ADDED_AT_ONCE = 1024
+
+Method = Callable[[Tensor, int], Tensor]
+"""From queries and a number of candidates to the ids of each query's best."""
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -32,7 +41,16 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--query", default="How do I catch an error?", help="its best are shown")
     parser.add_argument("--candidates", type=int, default=100, help="rescored for each query")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--index", type=pathlib.Path, default="binary_search.index", help="written")
+    parser.add_argument("--plot", type=pathlib.Path, default="binary_search.png")
     arguments = parser.parse_args()
+    for path in (arguments.index, arguments.plot):
+        if not path.parent.is_dir() or path.is_dir():
+            parser.error(f"cannot write {path}; expected a file in a folder that exists")
+        if arguments.file and path.resolve() == arguments.file.resolve():
+            parser.error(f"{path} would overwrite the text; choose another --index or --plot")
+    if arguments.plot.suffix[1:].lower() not in Figure().canvas.get_supported_filetypes():
+        parser.error(f"--plot is {arguments.plot}; expected a suffix such as .png or .pdf")
     if not K <= arguments.candidates <= 2048:
         parser.error(f"--candidates is {arguments.candidates}; expected {K} to 2048")
     return arguments
@@ -70,15 +88,63 @@ def embed(name: str, lines: list[str], device: str) -> Tensor:
     return vectors
 
 
-def run(method: Callable[[Tensor], Tensor], queries: Tensor) -> tuple[Tensor, float]:
-    """The ids that a method finds, and its queries a second."""
+def build(vectors: Tensor, ids: Tensor, path: pathlib.Path) -> bits.Index:
+    """Saves an index of the vectors, and opens it again as a server would."""
+    index = bits.Index(vectors, keep="float16")
+    for rows in tqdm(torch.arange(len(ids)).split(ADDED_AT_ONCE), desc="indexing", unit="batch"):
+        index.add(vectors[rows], ids[rows])
+    index.save(path)
+    return bits.Index.load(path, mmap=True).to(vectors.device)
+
+
+def methods(index: bits.Index, vectors: Tensor, ids: Tensor) -> Iterator[tuple[str, Method]]:
+    """Each finds candidates from one bit an element, and ranks them by their floats."""
+    yield "Index", lambda queries, count: index.search(queries, K, candidates=count)[1]
+
+    codes = bits.pack(vectors)
+
+    def with_signs(queries: Tensor, count: int) -> Tensor:
+        candidates = bits.search(bits.pack(queries), codes, count)[1]
+        return ids[bits.rescore(queries, vectors, candidates, K)[1]]
+
+    yield "plain signs", with_signs
+
+    if importlib.util.find_spec("faiss") is None:
+        return
+    faiss = importlib.import_module("faiss")
+    peer = faiss.index_factory(vectors.shape[1], "RaBitQfs,RFlat", faiss.METRIC_INNER_PRODUCT)
+    peer.train(vectors.cpu().numpy())
+    peer.add(vectors.cpu().numpy())
+
+    def with_faiss(queries: Tensor, count: int) -> Tensor:
+        peer.k_factor = count / K
+        return ids[peer.search(queries.cpu().numpy(), K)[1]]
+
+    yield "faiss RaBitQ", with_faiss
+
+
+def measure(search: Callable[[], Tensor], truth: Tensor) -> tuple[float, float]:
+    """A search's recall, and its queries a second."""
     seconds = []
     for _ in range(5):
         start = time.perf_counter()
         # Reading the ids back waits for the GPU.
-        ids = method(queries).cpu()
+        found = search().cpu()
         seconds.append(time.perf_counter() - start)
-    return ids, len(queries) / sorted(seconds)[2]
+    recall = (found[:, :, None] == truth[:, None]).any(1).float().mean().item()
+    return recall, len(truth) / sorted(seconds)[2]
+
+
+def draw(curves: dict[str, dict[int, tuple[float, float]]], path: pathlib.Path) -> None:
+    figure = Figure(layout="constrained")
+    axes = figure.add_subplot(xlabel=f"recall@{K}", ylabel="queries a second", yscale="log")
+    for name, points in curves.items():
+        axes.plot(*zip(*points.values(), strict=True), marker="o", label=name)
+        for count, point in points.items():
+            axes.annotate(str(count), point, (4, 4), textcoords="offset points")
+    axes.legend()
+    axes.set_title("Beside each point: the candidates that are ranked by their floats")
+    figure.savefig(path)
 
 
 @torch.no_grad()
@@ -88,38 +154,35 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     embedded = embed(arguments.model, [*lines, arguments.query], device)
 
-    order = torch.randperm(len(lines), generator=torch.Generator().manual_seed(0))
+    # A row's id is its place in `lines`.
+    order = torch.randperm(len(lines), generator=torch.Generator().manual_seed(0)).to(device)
     held_out = min(MOST_QUERIES, len(lines) // (K + 1))
-    queries, vectors = embedded[order[:held_out]], embedded[order[held_out:]]
-    codes = bits.pack(vectors)
-    # One scale for all rows keeps the order of their dot products.
-    int8_vectors = (vectors * (127 / vectors.abs().max())).round().to(torch.int8)
+    query_ids, ids = order[:held_out], order[held_out:]
+    queries, vectors = embedded[query_ids], embedded[ids]
+    index = build(vectors, ids, arguments.index)
 
-    def nearest(batch: Tensor, among: Tensor, k: int) -> Tensor:
-        ids: Tensor = bits.search(bits.pack(batch), among, k)[1]
-        return ids
+    def exactly() -> Tensor:
+        return ids[(queries @ vectors.T).topk(K).indices]
 
-    def rescored(batch: Tensor, among: Tensor, by: Tensor) -> Tensor:
-        ids: Tensor = bits.rescore(batch, by, nearest(batch, among, arguments.candidates), K)[1]
-        return ids
+    truth = exactly().cpu()
+    curves = {"float32": {len(ids): measure(exactly, truth)}}
+    for name, method in methods(index, vectors, ids):
+        curves[name] = {
+            count: measure(functools.partial(method, queries, count), truth)
+            for count in sorted({K, 2 * K, 4 * K, arguments.candidates})
+        }
+    print(f"{len(ids):,} lines and {held_out} queries, on {device}")
+    print(f"{'':12} {'candidates':>10} {f'recall@{K}':>10} {'queries/s':>11}")
+    for name, points in curves.items():
+        for count, (recall, rate) in points.items():
+            print(f"{name:12} {count:10} {recall:10.3f} {rate:11,.0f}")
+    draw(curves, arguments.plot)
 
-    methods: list[tuple[str, int, Callable[[Tensor], Tensor]]] = [
-        ("float32", vectors.nbytes, lambda batch: (batch @ vectors.T).topk(K).indices),
-        ("bits", codes.nbytes, lambda batch: nearest(batch, codes, K)),
-        ("bits, then int8", codes.nbytes, lambda batch: rescored(batch, codes, int8_vectors)),
-        ("bits, then float32", codes.nbytes, lambda batch: rescored(batch, codes, vectors)),
-    ]
-    print(f"{len(vectors):,} lines and {held_out} queries, on {device}")
-    print(f"{'':18} {f'recall@{K}':>10} {'kB scanned':>11} {'queries/s':>11}")
-    truth = methods[0][2](queries).cpu()
-    for name, memory, method in methods:
-        ids, rate = run(method, queries)
-        recall = (ids[:, :, None] == truth[:, None]).any(1).float().mean()
-        print(f"{name:18} {recall:10.3f} {memory / 1000:11,.1f} {rate:11,.0f}")
-    print(f"Rescoring reads {arguments.candidates} more rows a query, which can stay on disk.")
-
+    index.add(queries, query_ids)
+    index.save(arguments.index)
+    print(f"Wrote {arguments.plot}, and all {len(index):,} lines to {arguments.index}.")
     print(f"\n{arguments.query}")
-    for row in rescored(embedded[-1], bits.pack(embedded[:-1]), embedded[:-1])[:3]:
+    for row in index.search(embedded[-1], 3, candidates=arguments.candidates)[1]:
         print(f"  {lines[row]}")
 
 

@@ -6,11 +6,15 @@ from pydoc_data.topics import topics
 
 import pytest
 
+from rabbet import bits
+
 EXAMPLES = pathlib.Path(__file__).parents[3] / "examples"
 
 
 @pytest.fixture
-def run(monkeypatch, capsys):
+def run(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
     def run(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
@@ -29,7 +33,7 @@ def test_the_frozen_network_reads_digits(run):
 
 
 @pytest.mark.hub
-def test_rescoring_recovers_float_search(run, tmp_path):
+def test_the_index_recovers_float_search(run, tmp_path):
     try:
         pytest.importorskip("huggingface_hub").hf_hub_download(
             "sentence-transformers/all-MiniLM-L6-v2", "model.safetensors"
@@ -39,10 +43,12 @@ def test_rescoring_recovers_float_search(run, tmp_path):
     file = tmp_path / "lines.txt"
     file.write_text(f"The cat sleeps.\n{topics['compound'][:10_000]}", "utf-8-sig", newline="\r\n")
     output = run("binary_search.py", file, "--query=A kitten is napping.", "--candidates=50")
-    recalls = {name: float(x) for name, x in re.findall(r"^(\D.*?) +(\d\.\d{3}) ", output, re.M)}
-    assert recalls["float32"] == 1
-    assert 0.5 < recalls["bits"] < recalls["bits, then float32"] > 0.9
-    assert recalls["bits, then int8"] > 0.9
+    rows = re.findall(r"^(\D.*?) +(\d+) +(\d\.\d{3}) ", output, re.M)
+    recalls = {(name, int(count)): float(recall) for name, count, recall in rows}
+    assert 0.5 < recalls["plain signs", 10] < recalls["Index", 10] < recalls["Index", 50] > 0.95
+    assert recalls.get(("faiss RaBitQ", 50), 1) > 0.9
+    assert f"all {len(bits.Index.load('binary_search.index'))} lines" in output
+    assert (tmp_path / "binary_search.png").read_bytes().startswith(b"\x89PNG")
     assert "A kitten is napping.\n  The cat sleeps.\n" in output
 
 
