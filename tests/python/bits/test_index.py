@@ -90,6 +90,7 @@ def test_the_best_are_the_first_of_all_rows_on_every_path(backend, rng, q, n, si
 
 
 @pytest.mark.parametrize(("q", "n", "size"), [(700, 150_000, 128), (40, 600, 8200)])
+@pytest.mark.large
 def test_a_gpu_gives_what_the_cpu_does(gpu, rng, q, n, size):
     vectors, queries = normal(rng, n, size), normal(rng, q, size)
     index = filled(gpu.put(vectors), metric="l2", tags=np.arange(n) % 7)

@@ -109,6 +109,7 @@ def test_matches_within_a_radius_match_reference(backend, rng, q, n, width, k):
     assert_within(backend, queries, codes, 0.95, "tanimoto", rng.random((q, n)) < 0.5)
 
 
+@pytest.mark.large
 def test_many_queries_in_many_rows(gpu, rng):
     """Each block takes several steps over several tiles, and the queries come in batches."""
     for q, n in [(1024, 300_000), (70_000, 300)]:
