@@ -143,12 +143,11 @@ class Needs {
   void add(PyObject* argument) {
     if (!PyList_Check(argument) && !PyTuple_Check(argument)) return add_item(argument, true);
     const std::span items(PySequence_Fast_ITEMS(argument), PySequence_Fast_GET_SIZE(argument));
-    constexpr size_t kAhead = 8;
+    // Each look inside a tensor is a cache miss, which a long list is spared where it can be.
+    constexpr size_t kLong = 16;
+    if (items.size() > kLong && !torch_records_gradients()) knows_gradient_ = true;
     for (size_t i = 0; i < items.size(); ++i) {
-      if (i + 2 * kAhead < items.size()) __builtin_prefetch(items[i + 2 * kAhead]);
-      if (i + kAhead < items.size() && known.internals && is_plain_tensor(items[i + kAhead])) {
-        TorchInternals::prefetch_tensor(items[i + kAhead]);
-      }
+      if (i + kLong < items.size()) __builtin_prefetch(items[i + kLong]);
       // A list is on the meta device as a whole, or else the kernel's own checks refuse it.
       add_item(items[i], i == 0);
     }
@@ -178,15 +177,15 @@ class Needs {
     if (!plain && (item.is_none() || !has_type(item, known.tensor))) return;
     has_tensor_ = true;
     if (!plain || (may_be_meta && is_meta(item))) flags_ |= kNeedsDispatcher;
-    if (!found_requires_grad_ && requires_grad(item)) {
-      found_requires_grad_ = true;
+    if (!knows_gradient_ && requires_grad(item)) {
+      knows_gradient_ = true;
       if (torch_records_gradients()) flags_ |= kNeedsGradient;
     }
   }
 
   int flags_ = 0;
   bool has_tensor_ = false;
-  bool found_requires_grad_ = false;
+  bool knows_gradient_ = false;
 };
 
 }  // namespace

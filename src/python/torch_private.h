@@ -55,7 +55,7 @@ class TorchInternals {
 
   [[nodiscard]] bool is_neg(nb::handle tensor) const { return is_neg_(of(tensor)); }
   [[nodiscard]] bool requires_grad(nb::handle tensor) const {
-    return requires_grad_(of(tensor).impl);
+    return requires_grad_(address_of(tensor));
   }
 
   /// Empty for a tensor that has none, such as a sparse one.
@@ -77,13 +77,18 @@ class TorchInternals {
   }
 
   // Long lists are bound by chains of cache misses: on the Python object, on the C++ tensor, and on
-  // what that points to. These hints let the misses of many tensors overlap.
+  // what that points to. These hints let the misses of many tensors overlap. They must be inlined:
+  // g++ drops a call of a function that does nothing but prefetch.
 
-  static void prefetch_tensor(nb::handle tensor) {
+  [[gnu::always_inline]] static void prefetch_tensor(nb::handle tensor) {
     for (const int word : kLineWords) prefetch_word(tensor, word);
   }
-  static void prefetch_storage(nb::handle tensor) { prefetch_part(tensor, kStorageWord); }
-  static void prefetch_autograd(nb::handle tensor) { prefetch_part(tensor, kAutogradWord); }
+  [[gnu::always_inline]] static void prefetch_storage(nb::handle tensor) {
+    prefetch_part(tensor, kStorageWord);
+  }
+  [[gnu::always_inline]] static void prefetch_autograd(nb::handle tensor) {
+    prefetch_part(tensor, kAutogradWord);
+  }
 
  private:
   /// at::Tensor, which is the first member of the Python object.
@@ -104,12 +109,15 @@ class TorchInternals {
   static const Tensor& of(nb::handle tensor) {
     return *reinterpret_cast<const Tensor*>(tensor.ptr() + 1);
   }
+  static const void* address_of(nb::handle tensor) {
+    return static_cast<const void*>(of(tensor).impl);
+  }
   static const uintptr_t* part_of(nb::handle tensor, int word) { return of(tensor).impl[word]; }
 
-  static void prefetch_word(nb::handle tensor, int word) {
+  [[gnu::always_inline]] static void prefetch_word(nb::handle tensor, int word) {
     __builtin_prefetch(static_cast<const void*>(of(tensor).impl + word));
   }
-  static void prefetch_part(nb::handle tensor, int word) {
+  [[gnu::always_inline]] static void prefetch_part(nb::handle tensor, int word) {
     const uintptr_t* part = part_of(tensor, word);
     if (part == nullptr) return;
     __builtin_prefetch(part + 2);
@@ -118,12 +126,12 @@ class TorchInternals {
 
   /// Each pointer is compared with what Python says of it before it is followed.
   static bool has_expected_layout(nb::handle probe) {
-    const auto address_of = [](nb::handle object) {
+    const auto reported = [](nb::handle object) {
       return PyLong_AsVoidPtr(nb::getattr(object, "_cdata", nb::int_(0)).ptr());
     };
     const nb::object memory = probe.attr("untyped_storage")();
-    return address_of(probe) == of(probe).impl &&
-           address_of(memory) == part_of(probe, kStorageWord) &&
+    return reported(probe) == address_of(probe) &&
+           reported(memory) == part_of(probe, kStorageWord) &&
            storage(probe).address == nb::cast<uintptr_t>(memory.attr("data_ptr")()) &&
            storage(probe).bytes == nb::cast<int64_t>(memory.attr("nbytes")());
   }
