@@ -58,17 +58,25 @@ struct IntMmArgs {
 /// The exact product.
 void int_mm(const IntMmArgs& args, const Context& ctx);
 
+/// The values of an (..., M, K) array that share a scale. Blocks at the edges are partial.
+enum class Block : uint8_t {
+  kRow,      ///< The scales are (..., M, 1).
+  k1x128,    ///< The scales are (..., M, ceil(K / 128)). Float8 only.
+  k128x128,  ///< The scales are (..., ceil(M / 128), ceil(K / 128)). Float8 only.
+};
+
 struct QuantizeArgs {
   TensorView x;      ///< (..., K) of any float dtype; converted to float32.
   TensorView q;      ///< The shape of x, int8 or float8_e4m3fn. Overwritten.
-  TensorView scale;  ///< (..., 1) float32. Overwritten.
+  TensorView scale;  ///< float32, shaped as `block` says. Overwritten.
   /// (..., 1) int32. Overwritten. Its presence asks for the asymmetric form.
   std::optional<TensorView> zero_point = {};
+  Block block = Block::kRow;
 };
 
 [[nodiscard]] size_t quantize_workspace(const QuantizeArgs& args);
 
-/// Gives each row its own scale, in float32 with true division and ties to even:
+/// Gives each row, or each block, its own scale, in float32 with true division and ties to even:
 ///
 ///   symmetric    scale = max|x| / 127
 ///   asymmetric   scale = (hi - lo) / 255, zero_point = rint(-128 - lo / scale),
@@ -76,8 +84,8 @@ struct QuantizeArgs {
 ///   q = clamp(rint(x / scale) + zero_point, -128, 127)
 ///
 /// Float8 is symmetric only, with scale = max|x| / 448, and saturates; there NaN stays NaN.
-/// The scale is raised to at least 2^-126. A row with NaN or infinity gets a NaN scale, and rint of
-/// NaN is 0. Every device gives the same bits.
+/// The scale is raised to at least 2^-126. A row or block with NaN or infinity gets a NaN scale,
+/// and rint of NaN is 0. Every device gives the same bits.
 void quantize(const QuantizeArgs& args, const Context& ctx);
 
 struct QuantizeStaticArgs {
@@ -91,5 +99,54 @@ struct QuantizeStaticArgs {
 
 /// The last line of quantize, with the caller's scale and zero point.
 void quantize_static(const QuantizeStaticArgs& args, const Context& ctx);
+
+struct RmsNormQuantizeArgs {
+  TensorView x;                             ///< (..., K) of any float dtype.
+  TensorView weight;                        ///< (K,) of any float dtype.
+  TensorView q;                             ///< As for quantize.
+  TensorView scale;                         ///< As for quantize.
+  float eps = 1e-6F;                        ///< 0 or more.
+  std::optional<TensorView> residual = {};  ///< The shape and dtype of x.
+  std::optional<TensorView> total = {};     ///< Likewise, and given with it. Overwritten.
+  Block block = Block::kRow;                ///< kRow or k1x128.
+};
+
+[[nodiscard]] size_t rms_norm_quantize_workspace(const RmsNormQuantizeArgs& args);
+
+/// The symmetric quantize of a y that is never stored:
+///
+///   total = x + residual                                 rounded to x's dtype; x without a
+///   residual y = total * rsqrt(mean(total^2) + eps) * weight      in float32, with the mean along
+///   each row
+///
+/// Unless the squares leave float32's range, the scale is within 1e-5 (relative) of that of an
+/// exact y, and q within one step. The last bits depend on the device and on the number of rows.
+/// For K up to 32,768 each input is read from memory once. On a GPU, an input whose rows are less
+/// aligned than a dense array's is copied first.
+void rms_norm_quantize(const RmsNormQuantizeArgs& args, const Context& ctx);
+
+enum class Activation : uint8_t {
+  kSilu,      ///< x / (1 + exp(-x))
+  kGelu,      ///< x * (1 + erf(x / sqrt(2))) / 2
+  kGeluTanh,  ///< x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3))) / 2
+};
+
+struct GatedQuantizeArgs {
+  TensorView gate;   ///< (..., K) of any float dtype.
+  TensorView up;     ///< The shape and dtype of gate. The halves of one array need no copy.
+  TensorView q;      ///< As for quantize.
+  TensorView scale;  ///< As for quantize.
+  Activation activation = Activation::kSilu;
+  Block block = Block::kRow;  ///< kRow or k1x128.
+};
+
+[[nodiscard]] size_t gated_quantize_workspace(const GatedQuantizeArgs& args);
+
+/// The symmetric quantize of y = activation(gate) * up, which is float32 and is never stored.
+///
+/// Unless all its gates lie far below zero, a scale is within 1e-5 (relative) of that of an exact
+/// y, and q within one step. The last bits depend on the device. For K up to 32,768 each input is
+/// read from memory once.
+void gated_quantize(const GatedQuantizeArgs& args, const Context& ctx);
 
 }  // namespace rabbet::quant

@@ -4,7 +4,6 @@
 namespace rabbet::python {
 namespace {
 
-using detail::kQuantized;
 using detail::last_size;
 using detail::with_last;
 
@@ -34,35 +33,14 @@ nb::object int_mm(Any a, Any b, Any out) {
   return call.run(args, quant::int_mm_workspace, quant::int_mm);
 }
 
-nb::object quantize(Any x, Any symmetric, Any dtype) {
-  Call call("rabbet.quant.quantize");
-  quant::QuantizeArgs args;
-  call.read_input("x", x, args.x);
-  call.result(args.q, args.x.shape, call.dtype("dtype", dtype, kQuantized));
-  call.result(args.scale, with_last(args.x.shape, 1), DType::kFloat32);
-  if (!is_truthy(symmetric))
-    call.result(args.zero_point.emplace(), args.scale.shape, DType::kInt32);
-  return call.run(args, quant::quantize_workspace, quant::quantize);
-}
-
-nb::object quantize_static(Any x, Any scale, Any zero_point, Any dtype) {
-  Call call("rabbet.quant.quantize");
-  quant::QuantizeStaticArgs args;
-  call.read_input("x", x, args.x);
-  args.scale = call.number_or_array<float>("scale", scale);
-  if (!zero_point.is_none())
-    args.zero_point = call.number_or_array<int32_t>("zero_point", zero_point);
-  call.result(args.q, args.x.shape, call.dtype("dtype", dtype, kQuantized));
-  return call.run(args, quant::quantize_static_workspace, quant::quantize_static);
-}
-
 }  // namespace
+
+void bind_quantize(nb::module_& module);
 
 void bind_quant(nb::module_& module) {
   define(module, "scaled_mm", scaled_mm);
   define(module, "int_mm", int_mm);
-  define(module, "quantize", quantize);
-  define(module, "quantize_static", quantize_static);
+  bind_quantize(module);
 }
 
 }  // namespace rabbet::python
