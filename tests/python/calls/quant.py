@@ -17,6 +17,12 @@ CALLS = [
     Call("quantize", lambda x: quant.quantize(x)[:2], (FLOAT,)),
     Call("asymmetric", lambda x: quant.quantize(x, symmetric=False), (FLOAT,)),
     Call("static", lambda x: quant.quantize(x, 0.1)[0], (FLOAT,)),
+    Call(
+        "rms_norm_quantize",
+        lambda x, weight, residual: quant.rms_norm_quantize(x, weight, residual=residual),
+        (FLOAT, ((40,), "float32"), FLOAT),
+    ),
+    Call("gated_quantize", quant.gated_quantize, (FLOAT, FLOAT)),
 ]
 
 FACTORS = {"a": "int8[..., M, K]", "b": "a[K, N]", "out": "None"}
@@ -39,5 +45,21 @@ CONTRACTS = {
         zero_point="None | int -128..127",
         symmetric="any",
         dtype="dtype",
+        block="None",
+    ),
+    "rms_norm_quantize": Contract(
+        x="float[..., K]",
+        weight="float[K]",
+        eps="real 0..",
+        residual="None | x[..., K]",
+        dtype="dtype",
+        block="None",
+    ),
+    "gated_quantize": Contract(
+        gate="float[..., K]",
+        up="gate[..., K]",
+        activation="'silu' | 'gelu' | 'gelu_tanh'",
+        dtype="dtype",
+        block="None",
     ),
 }

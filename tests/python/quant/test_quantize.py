@@ -60,6 +60,19 @@ def test_bit_exact(backend, rng, shape, symmetric):
         check(backend, rng.normal(0.3, 2, shape), dtype, symmetric)
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [(70_000, 8), (20_000, 128), (9_000, 100), (3_000, 7), (40, 65_536), (2, 270_000), (300_001,)],
+    ids=str,
+)
+def test_very_short_and_very_long_rows(gpu, rng, shape):
+    x = round_to(rng.normal(0.3, 2, shape), "bfloat16")
+    check(gpu, x, "bfloat16")
+    check(gpu, x, "float32", symmetric=False)
+    q, scale, _ = reference(x)
+    assert_same_bits(gpu.get(quantize(gpu.put(x, "bfloat16"), gpu.put(scale))[0]), q)
+
+
 @given(
     rows=st.integers(1, 9),
     k=st.integers(1, 600),

@@ -48,9 +48,11 @@ struct RowQuantizer {
     return static_cast<int8_t>(Float8E4M3FN(x / scale).bits);
   }
 
-  [[nodiscard]] RABBET_HOST_DEVICE int8_t to_int8(float x) const {
+  [[nodiscard]] RABBET_HOST_DEVICE int8_t to_int8(float x) const { return int8_of(x / scale); }
+
+  [[nodiscard]] RABBET_HOST_DEVICE int8_t int8_of(float quotient) const {
     const auto offset = static_cast<float>(zero_point);
-    const int32_t steps = round_within(x / scale, -128 - offset, 127 - offset);
+    const int32_t steps = round_within(quotient, -128 - offset, 127 - offset);
     return static_cast<int8_t>(static_cast<uint32_t>(steps) + static_cast<uint32_t>(zero_point));
   }
 };
