@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+import bench_quantizers
 from machine import Machine
 from rabbet.quant import quantize, scaled_mm
 from timing import L2_BYTES, Result, Timing, in_graph, wall
@@ -121,26 +122,8 @@ def measure_unaligned(machine: Machine, m: int, n: int, k: int) -> Result:
     return Result(f"int8, {layer.name}", ours, peers, layer.floor)
 
 
-def eager_quantize(x: torch.Tensor) -> torch.Tensor:
-    wide = x.float()
-    scale = wide.abs().amax(-1, keepdim=True) / wide.new_full((), 127)
-    return (wide / scale).round().to(torch.int8)
-
-
-def measure_quantize(machine: Machine) -> Result:
-    rows = 8192 if machine.on_gpu else 512
-    x = torch.randn(rows, 4096, dtype=torch.bfloat16, device=machine.device)
-    assert torch.equal(quantize(x)[0], eager_quantize(x))
-    return Result(
-        f"`quantize`, {rows} x 4096 bfloat16",
-        machine.time(lambda: quantize(x)),
-        machine.time_pytorch(eager_quantize, x),
-        machine.floor(3 * x.numel()),
-    )
-
-
 def results(machine: Machine) -> Iterator[Result]:
-    yield measure_quantize(machine)
+    yield from bench_quantizers.results(machine)
     if not machine.on_gpu:
         yield from (measure_int8(machine, *shape) for shape in CPU_SHAPES)
         return

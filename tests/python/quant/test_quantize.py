@@ -73,6 +73,12 @@ def test_very_short_and_very_long_rows(gpu, rng, shape):
     assert_same_bits(gpu.get(quantize(gpu.put(x, "bfloat16"), gpu.put(scale))[0]), q)
 
 
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_threads_share_a_long_row(torch_device, threads, rng, symmetric):
+    threads(3)
+    check(torch_device, rng.normal(0.3, 2, (2, 140_001)), "bfloat16", symmetric)
+
+
 @given(
     rows=st.integers(1, 9),
     k=st.integers(1, 600),

@@ -1,10 +1,13 @@
 // The quantisers on the CPU. A thread works out up to kLongestHeldRow values of a row as floats,
 // finds their scale and applies it. Longer rows and square blocks are worked out twice.
+#include <mutex>
+
 #include "core/math.h"
 #include "cpu/convert.h"
 #include "ops/quant/quantize/activation.h"
 #include "ops/quant/quantize/kernels.h"
 #include "rabbet/detail/parallel.h"
+#include "rabbet/runtime.h"
 
 namespace rabbet::detail::RABBET_TARGET {
 namespace {
@@ -123,42 +126,74 @@ void write(RowQuantizer quantizer, const float* values, int64_t count, DType dty
   }
 }
 
-/// Calls function(first, count) for `length` values in spans of `span`.
+/// Calls function(first, count) for the indices from `begin` to `end`, in spans of `span`.
 template <class Function>
-void for_each_span(int64_t length, int64_t span, const Function& function) {
-  for (int64_t first = 0; first < length; first += span) {
-    function(first, smaller(length - first, span));
+void for_each_span(int64_t begin, int64_t end, int64_t span, const Function& function) {
+  for (int64_t first = begin; first < end; first += span) {
+    function(first, smaller(end - first, span));
   }
 }
 
-void quantize_row(const QuantizeProblem& problem, int64_t row, Evaluator& evaluator) {
+/// Some columns of a row.
+struct Stretch {
+  int64_t row;
+  int64_t begin;
+  int64_t end;
+};
+
+RowExtent measure(const QuantizeProblem& problem, Stretch stretch, Evaluator& evaluator) {
   RowExtent extent;
-  if (problem.scales != nullptr) {
-    for_each_span(problem.x.length, kLongestHeldRow, [&](int64_t first, int64_t count) {
-      extent = extended(extent, evaluator.values(row, first, count), count);
-    });
-  }
+  if (problem.scales == nullptr) return extent;
+  for_each_span(stretch.begin, stretch.end, kLongestHeldRow, [&](int64_t first, int64_t count) {
+    extent = extended(extent, evaluator.values(stretch.row, first, count), count);
+  });
+  return extent;
+}
+
+void write(const QuantizeProblem& problem, Stretch stretch, RowQuantizer quantizer,
+           Evaluator& evaluator) {
+  for_each_span(stretch.begin, stretch.end, kLongestHeldRow, [&](int64_t first, int64_t count) {
+    write(quantizer, evaluator.values(stretch.row, first, count), count, problem.q.dtype,
+          problem.q.row<int8_t>(stretch.row) + first);
+  });
+}
+
+void quantize_row(const QuantizeProblem& problem, int64_t row, Evaluator& evaluator) {
+  const Stretch whole{row, 0, problem.x.length};
+  const RowExtent extent = measure(problem, whole, evaluator);
+  write(problem, whole, problem.quantizer(row, extent, true), evaluator);
+}
+
+void quantize_row_on_all_threads(const QuantizeProblem& problem, int64_t row) {
+  RowExtent extent;
+  std::mutex guard;
+  parallel_for(problem.x.length, kLongestHeldRow, [&](int64_t begin, int64_t end) {
+    Evaluator evaluator(problem);
+    const RowExtent part = measure(problem, {row, begin, end}, evaluator);
+    const std::scoped_lock lock(guard);
+    extent = {larger(extent.positive, part.positive), larger(extent.negative, part.negative)};
+  });
   const RowQuantizer quantizer = problem.quantizer(row, extent, true);
-  for_each_span(problem.x.length, kLongestHeldRow, [&](int64_t first, int64_t count) {
-    write(quantizer, evaluator.values(row, first, count), count, problem.q.dtype,
-          problem.q.row<int8_t>(row) + first);
+  parallel_for(problem.x.length, kLongestHeldRow, [&](int64_t begin, int64_t end) {
+    Evaluator evaluator(problem);
+    write(problem, {row, begin, end}, quantizer, evaluator);
   });
 }
 
 void quantize_blocks(const QuantizeProblem& problem, int64_t band, Evaluator& evaluator) {
   const QuantizeProblem::Band rows = problem.band(band);
   const int64_t first_scale = band * ceil_div(problem.x.length, kBlockSide);
-  for_each_span(problem.x.length, kLongestHeldRow, [&](int64_t first, int64_t count) {
+  for_each_span(0, problem.x.length, kLongestHeldRow, [&](int64_t first, int64_t count) {
     RowExtent extents[kLongestHeldRow / kBlockSide];
     for (int64_t row = rows.first; row < rows.end; ++row) {
       const float* values = evaluator.values(row, first, count);
-      for_each_span(count, kBlockSide, [&](int64_t at, int64_t width) {
+      for_each_span(0, count, kBlockSide, [&](int64_t at, int64_t width) {
         extents[at / kBlockSide] = extended(extents[at / kBlockSide], values + at, width);
       });
     }
     for (int64_t row = rows.first; row < rows.end; ++row) {
       const float* values = evaluator.values(row, first, count);
-      for_each_span(count, kBlockSide, [&](int64_t at, int64_t width) {
+      for_each_span(0, count, kBlockSide, [&](int64_t at, int64_t width) {
         const RowQuantizer quantizer = problem.quantizer(
             first_scale + (first + at) / kBlockSide, extents[at / kBlockSide], row == rows.first);
         write(quantizer, values + at, width, problem.q.dtype,
@@ -171,6 +206,12 @@ void quantize_blocks(const QuantizeProblem& problem, int64_t band, Evaluator& ev
 }  // namespace
 
 void quantize(const QuantizeProblem& problem, const Queue& /*queue*/) {
+  // A norm's row stays on one thread, so that the order of its sum is fixed.
+  if (problem.block == quant::Block::kRow && problem.formula != Formula::kRmsNorm &&
+      problem.x.count < smaller<int64_t>(num_threads(), problem.x.length / kLongestHeldRow)) {
+    for (int64_t row = 0; row < problem.x.count; ++row) quantize_row_on_all_threads(problem, row);
+    return;
+  }
   const int64_t band_rows = problem.block == quant::Block::k128x128 ? kBlockSide : 1;
   const auto quantize_band = problem.block == quant::Block::kRow ? quantize_row : quantize_blocks;
   parallel_for(problem.bands(), ceil_div((1 << 15) / band_rows, problem.x.length + 16),
