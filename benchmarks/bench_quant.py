@@ -6,7 +6,7 @@ import torch
 
 import bench_quantizers
 from machine import Machine
-from rabbet.quant import quantize, scaled_mm
+from rabbet.quant import scaled_mm
 from timing import L2_BYTES, Result, Timing, in_graph, wall
 
 # M, N and K: the linear layers of an 8B Llama at decode and prefill, and two cubes.

@@ -51,7 +51,8 @@ def measure(
     assert q is not None
     torch.testing.assert_close(scale, expected_scale, rtol=1e-5, atol=0)
     # A fused quantiser may round a value that is next to a tie the other way.
-    torch.testing.assert_close(q.float(), expected_q.float(), rtol=0, atol=int(ours is not quantize))
+    steps = 0 if theirs in (eager_quantize, eager_blocks) else 1
+    torch.testing.assert_close(q.float(), expected_q.float(), rtol=0, atol=steps)
     return Result(
         f"{name}, {q.shape[0]} x {q.shape[1]} bfloat16",
         machine.time(partial(ours, x)),

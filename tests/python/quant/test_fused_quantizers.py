@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy import special
 
-from backends import FLOATS, LAYOUTS, assert_same_bits, round_to
+from backends import FLOATS, LAYOUTS, assert_same_bits, dtype_name, round_to
 from rabbet.quant import gated_quantize, rms_norm_quantize
 
 FLOAT8 = torch.float8_e4m3fn
@@ -33,7 +33,7 @@ def check_quantized(backend, q, scale, y, form):
     exact = y / expected.repeat(side, -1)[..., :k]
     step = 2.0 ** (np.frexp(np.maximum(np.abs(exact), 2.0**-6))[1] - 4) if is_float8 else 1
     values = backend.get(q.float() if is_float8 else q)
-    assert (q.dtype == FLOAT8 if is_float8 else values.dtype == np.int8) and q.shape == y.shape
+    assert (dtype_name(q), q.shape) == ("float8_e4m3fn" if is_float8 else "int8", y.shape)
     # An error of 1e-5 in y or the scale may round a value that is next to a tie the other way.
     assert (np.abs(values - exact) <= step / 2 + 2e-5 * np.abs(exact)).all()
 

@@ -1,5 +1,5 @@
-// The quantisers on the CPU. A thread works out up to kLongestHeldRow values of a row as floats,
-// finds their scale and applies it. Longer rows and square blocks are worked out twice.
+// The quantisers on the CPU. A thread works out a span of a row as floats, finds their scale and
+// applies it. Rows of several spans, and square blocks, are worked out twice.
 #include <mutex>
 
 #include "core/math.h"
@@ -37,6 +37,11 @@ void for_each_vector(const float* values, int64_t count, const Function& functio
 class Evaluator {
  public:
   explicit Evaluator(const QuantizeProblem& problem) : problem_(problem) {}
+
+  /// The best length for a span. Plain values are sooner converted again than fetched from L2.
+  [[nodiscard]] int64_t span() const {
+    return problem_.formula == Formula::kPlain ? 4 * kPiece : kLongestHeldRow;
+  }
 
   /// For at most kLongestHeldRow values. They last until another span is asked for.
   const float* values(int64_t row, int64_t first, int64_t count) {
@@ -144,7 +149,7 @@ struct Stretch {
 RowExtent measure(const QuantizeProblem& problem, Stretch stretch, Evaluator& evaluator) {
   RowExtent extent;
   if (problem.scales == nullptr) return extent;
-  for_each_span(stretch.begin, stretch.end, kLongestHeldRow, [&](int64_t first, int64_t count) {
+  for_each_span(stretch.begin, stretch.end, evaluator.span(), [&](int64_t first, int64_t count) {
     extent = extended(extent, evaluator.values(stretch.row, first, count), count);
   });
   return extent;
@@ -152,7 +157,7 @@ RowExtent measure(const QuantizeProblem& problem, Stretch stretch, Evaluator& ev
 
 void write(const QuantizeProblem& problem, Stretch stretch, RowQuantizer quantizer,
            Evaluator& evaluator) {
-  for_each_span(stretch.begin, stretch.end, kLongestHeldRow, [&](int64_t first, int64_t count) {
+  for_each_span(stretch.begin, stretch.end, evaluator.span(), [&](int64_t first, int64_t count) {
     write(quantizer, evaluator.values(stretch.row, first, count), count, problem.q.dtype,
           problem.q.row<int8_t>(stretch.row) + first);
   });
