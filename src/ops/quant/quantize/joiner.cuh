@@ -23,7 +23,8 @@ __device__ __forceinline__ Value join_warp(Value value) {
   }
 }
 
-/// Lives in shared memory. Floats are summed, in a fixed order, and of integers the largest is kept.
+/// Lives in shared memory. Floats are summed, in a fixed order, and of integers the largest is
+/// kept.
 class Joiner {
  public:
   /// Every thread of a cluster calls this first. Outside a cluster there is nothing to prepare.
