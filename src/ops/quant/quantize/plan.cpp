@@ -1,8 +1,8 @@
 #include "ops/quant/quantize/plan.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
-#include <cstdlib>
 
 namespace rabbet::detail {
 namespace {
@@ -11,7 +11,7 @@ using quant::Block;
 
 constexpr int kWarp = 32;
 constexpr int kLeastBlock = 128;
-int knob(const char* name, int otherwise) { const char* v = getenv(name); return v ? atoi(v) : otherwise; }
+constexpr int kHalfSm = kLargestTeam / 2;
 
 int power_of_two_from(int64_t least) {
   return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(least)));
@@ -34,17 +34,23 @@ int widest_pack(const QuantizeProblem& problem) {
 
 /// With little work, latency counts and not throughput, so it is spread over more threads. Half of
 /// each SM is left for the next kernel to move into.
-int values_for_each_thread(const QuantizeProblem& problem, const DeviceCaps& caps) {
-  const int64_t even_share = ceil_div(problem.x.count * problem.x.length, caps.sm_count * int64_t{knob("Q_SM", 512)});
-  return power_of_two_from(std::clamp<int64_t>(even_share, knob("Q_LEAST", 8), kHeldValues));
+int values_for_each_thread(const QuantizeProblem& problem, bool needs_row, const DeviceCaps& caps) {
+  if (problem.block == Block::k128x128) return kHeldValues;
+  // Each further warp delays the agreement on a row, which only more arithmetic makes up for.
+  const bool is_light = problem.formula != Formula::kGated && problem.x.length <= 8192;
+  const int least = !needs_row ? 8 : is_light ? kHeldValues : 16;
+  const int64_t even_share =
+      ceil_div(problem.x.count * problem.x.length, int64_t{caps.sm_count} * kHalfSm);
+  return power_of_two_from(std::clamp<int64_t>(even_share, least, kHeldValues));
 }
 
-/// The blocks among which a row of this many threads is divided.
+/// The blocks among which a row of this many threads is divided: enough for two to share an SM, and
+/// more while SMs are idle.
 int cluster_for(int64_t threads, int64_t rows, const DeviceCaps& caps) {
-  if (!caps.hopper || threads <= knob("Q_CLUSTER_FROM", 512)) return 1;
-  int cluster = 1;
-  while (cluster < knob("Q_CLUSTER", kLargestCluster) && threads > 64 * cluster * 2 &&
-         (threads > cluster * knob("Q_TEAM", 512) || rows * cluster * 2 <= caps.sm_count)) {
+  if (!caps.hopper || threads <= kHalfSm) return 1;
+  int cluster = 2;
+  while (cluster < kLargestCluster &&
+         (threads > int64_t{cluster} * kHalfSm || rows * cluster * 2 <= caps.sm_count)) {
     cluster *= 2;
   }
   return cluster;
@@ -61,11 +67,9 @@ QuantizePlan plan_quantize(const QuantizeProblem& problem, const DeviceCaps& cap
   const bool by_row = problem.block == Block::kRow;
   QuantizePlan plan{};
   plan.width = widest_pack(problem);
-  plan.prefetch = knob("Q_PREFETCH", 1);
-  int values = problem.block == Block::k128x128 ? kHeldValues : values_for_each_thread(problem, caps);
-
   const bool needs_row =
       problem.formula == Formula::kRmsNorm || (by_row && problem.scales != nullptr);
+  int values = values_for_each_thread(problem, needs_row, caps);
   plan.cluster = needs_row ? cluster_for(ceil_div(length, values), problem.x.count, caps) : 1;
   plan.holds_row = needs_row && length <= int64_t{kLongestHeldRow} * plan.cluster;
   if (!plan.holds_row) plan.cluster = 1;
@@ -78,7 +82,8 @@ QuantizePlan plan_quantize(const QuantizeProblem& problem, const DeviceCaps& cap
     plan.team = plan.group = team_of_at_least(plan.holds_row ? wanted : smaller(wanted, 256));
   } else {
     plan.group = kBlockSide / values;
-    const int64_t groups = plan.holds_row ? ceil_div(length, int64_t{kBlockSide} * plan.cluster) : 1;
+    const int64_t groups =
+        plan.holds_row ? ceil_div(length, int64_t{kBlockSide} * plan.cluster) : 1;
     plan.team = team_of_at_least(groups * plan.group);
   }
   plan.rounds = values / plan.width;
@@ -88,7 +93,7 @@ QuantizePlan plan_quantize(const QuantizeProblem& problem, const DeviceCaps& cap
     plan.block_threads = kBlockSide * plan.team;
     plan.blocks = problem.bands() * plan.spans;
   } else {
-    plan.block_threads = plan.team > kWarp ? plan.team : knob("Q_BLOCK", kLeastBlock);
+    plan.block_threads = plan.team > kWarp ? plan.team : kLeastBlock;
     plan.blocks = ceil_div(problem.x.count * plan.spans, plan.block_threads / plan.team);
   }
   return plan;

@@ -26,7 +26,6 @@ struct QuantizePlan {
   bool holds_row;     ///< A team or a cluster does, and can sum it or find its extent alone.
   int block_threads;  ///< With square blocks, a team for each of the 128 rows.
   int64_t blocks;
-  int prefetch;
 };
 
 /// For a problem with at least one scale to compute or one value to write.

@@ -66,7 +66,6 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
   joiner.prepare(plan.cluster);
   follow_previous_kernel();
 
-  if (problem.formula != Formula::kPlain) share.prefetch(problem.factor, plan.prefetch);
   share.read(problem);
   if (problem.formula == Formula::kRmsNorm) {
     float inverse_rms = 0;

@@ -85,25 +85,6 @@ class Share {
  public:
   __device__ explicit Share(const Place& place) : place_(place) {}
 
-  /// Asks for the values that multiply() will need, without giving them registers yet.
-  __device__ void prefetch(const Rows& rows, int mode) const {
-    const int pack_bytes = kWidth * (rows.dtype == DType::kFloat64   ? 8
-                                     : rows.dtype == DType::kFloat32 ? 4
-                                                                     : 2);
-    const Cursor cursor = this->cursor(rows, pack_bytes);
-    if (mode == 1) {
-#pragma unroll
-      for (int i = 0; i < kPacks; ++i) {
-        if (cursor.holds(i)) asm volatile("prefetch.global.L1 [%0];" ::"l"(cursor.at<char>(i)));
-      }
-    } else if (mode == 2) {
-#pragma unroll
-      for (int i = 0; i < kPacks; ++i) {
-        if (cursor.holds(i)) asm volatile("prefetch.global.L2 [%0];" ::"l"(cursor.at<char>(i)));
-      }
-    }
-  }
-
   /// Takes the values of x, or of x plus the residual, which it also writes out.
   __device__ void read(const QuantizeProblem& problem) {
     visit_one_of(Types(), problem.x.dtype, [&]<class T>(T) {
