@@ -1,9 +1,9 @@
-// The quantisers on the GPU, as one kernel. Each thread reads its share of the values,
+// The quantisers on the GPU. Each thread reads its share of the values,
 // works out the formula on them in registers, agrees on a scale with its neighbours, and writes.
 // Only a row that is too long for a block, or on Hopper for a cluster, is read more than once.
 //
-// The formula and the dtypes are chosen by branches that all threads take alike. They cost little
-// beside the memory's time, and save dozens of template instances.
+// The formula and the dtypes are chosen by branches that all threads take alike, which saves dozens
+// of template instances. Only the two most usual calls get instances of their own.
 #include "cuda/overlap.cuh"
 #include "ops/quant/quantize/activation.h"
 #include "ops/quant/quantize/joiner.cuh"
@@ -56,9 +56,8 @@ __device__ __forceinline__ float inverse_rms_of(float squares, const QuantizePro
 }
 
 template <int kWidth>
-__global__ void __launch_bounds__(kLargestTeam, 1)
-    quantize_kernel(const __grid_constant__ QuantizeProblem problem,
-                    const __grid_constant__ QuantizePlan plan, Pass pass) {
+__device__ __forceinline__ void quantize_share(const QuantizeProblem& problem,
+                                               const QuantizePlan& plan, Pass pass) {
   // The second pass starts where the first ended, which is still in L2.
   const Place place(problem, plan, problem.x.length / kWidth, pass == Pass::kWrite);
   Share<kWidth> share(place);
@@ -140,7 +139,46 @@ __global__ void __launch_bounds__(kLargestTeam, 1)
   }
 }
 
-/// For rows that the kernel above cannot hold, with a block for each.
+template <int kWidth>
+__global__ void __launch_bounds__(kLargestTeam, 1)
+    quantize_kernel(const __grid_constant__ QuantizeProblem problem,
+                    const __grid_constant__ QuantizePlan plan, Pass pass) {
+  quantize_share<kWidth>(problem, plan, pass);
+}
+
+/// A model's usual call: a symmetric scale for each row, which one block holds in wide packs.
+bool is_usual(const QuantizeProblem& problem, const QuantizePlan& plan) {
+  return problem.block == Block::kRow && problem.scales != nullptr &&
+         problem.zero_points == nullptr && plan.width == 8 && plan.holds_row && plan.cluster == 1;
+}
+
+/// The same for a call that is_usual(). Restating what that implies lets the compiler drop the
+/// other branches, whose cost shows with the formulas that do little for each byte.
+template <Formula kFormula>
+__global__ void __launch_bounds__(kLargestTeam, 1)
+    usual_kernel(QuantizeProblem problem, QuantizePlan plan, Pass /*pass*/) {
+  problem.formula = kFormula;
+  problem.block = Block::kRow;
+  problem.zero_points = nullptr;
+  if (kFormula != Formula::kRmsNorm) problem.total.data = nullptr;
+  __builtin_assume(problem.scales != nullptr);
+  plan.holds_row = true;
+  plan.spans = plan.cluster = 1;
+  quantize_share<8>(problem, plan, Pass::kOnly);
+}
+
+using Kernel = void (*)(QuantizeProblem, QuantizePlan, Pass);
+
+Kernel choose_kernel(const QuantizeProblem& problem, const QuantizePlan& plan) {
+  if (is_usual(problem, plan)) {
+    if (problem.formula == Formula::kPlain) return usual_kernel<Formula::kPlain>;
+    if (problem.formula == Formula::kRmsNorm) return usual_kernel<Formula::kRmsNorm>;
+  }
+  if (plan.width == 8) return quantize_kernel<8>;
+  return plan.width == 4 ? quantize_kernel<4> : quantize_kernel<1>;
+}
+
+/// For rows that neither a block nor a cluster can hold, with a block for each.
 __global__ void __launch_bounds__(kLargestTeam)
     inverse_rms_kernel(const __grid_constant__ QuantizeProblem problem) {
   follow_previous_kernel();
@@ -165,9 +203,7 @@ __global__ void __launch_bounds__(kLargestTeam)
 
 void quantize(const QuantizeProblem& problem, const Queue& queue) {
   const QuantizePlan plan = plan_quantize(problem, queue.caps);
-  const auto kernel = plan.width == 8   ? quantize_kernel<8>
-                      : plan.width == 4 ? quantize_kernel<4>
-                                        : quantize_kernel<1>;
+  const auto kernel = choose_kernel(problem, plan);
   const auto run = [&](Pass pass) {
     launch(kernel, starting_early({plan.blocks, plan.block_threads, 0, plan.cluster}, queue),
            queue.stream, problem, plan, pass);

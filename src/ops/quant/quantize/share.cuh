@@ -101,16 +101,17 @@ class Share {
         return;
       }
       const Cursor totals = cursor(problem.total, sizeof(Words<T>));
-      load<T, 32>({&problem.x, &problem.residual}, [&](int i, const Words<T>* words) {
-        Pack<T, kWidth> sums;
+      load<T, kWidth == 1 ? 16 : 32>(
+          {&problem.x, &problem.residual}, [&](int i, const Words<T>* words) {
+            Pack<T, kWidth> sums;
 #pragma unroll
-        for (int j = 0; j < kWidth; ++j) {
-          sums.values[j] = static_cast<T>(unpack<T>(words[0], j) + unpack<T>(words[1], j));
-        }
-        const auto total = bit_cast<Words<T>>(sums);
-        if (totals.holds(i)) *totals.at<Words<T>>(i) = total;
-        keep(i, total);
-      });
+            for (int j = 0; j < kWidth; ++j) {
+              sums.values[j] = static_cast<T>(unpack<T>(words[0], j) + unpack<T>(words[1], j));
+            }
+            const auto total = bit_cast<Words<T>>(sums);
+            if (totals.holds(i)) *totals.at<Words<T>>(i) = total;
+            keep(i, total);
+          });
     });
   }
 
