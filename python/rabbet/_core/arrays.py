@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -207,6 +208,45 @@ def move_to(op: str, array: Array, device: Any) -> Array:
         return to_numpy(array)
     with _cupy().cuda.Device(named[2] and int(named[2])):
         return _cupy().asarray(array)
+
+
+def own_kind(op: str, name: str, array: Array) -> Array:
+    """The array itself, or for another producer's, a NumPy or CuPy view of it."""
+    if is_tensor(array) or is_cupy(array):
+        return array
+    if isinstance(array, np.ndarray):
+        return np.asarray(array)
+    refuse_if_traced(op, name, array)
+    if not hasattr(array, "__dlpack__") or is_numpy_scalar(array):
+        raise TypeError(
+            f"{op}: {name} is of type {type(array).__name__}; expected a NumPy, PyTorch or CuPy "
+            "array, or another with __dlpack__."
+        )
+    return (_cupy() if array.__dlpack_device__()[0] in _DLPACK_GPUS else np).from_dlpack(array)
+
+
+@contextlib.contextmanager
+def library_of(array: Array) -> Iterator[Any]:
+    """torch, cupy or numpy. Meanwhile CuPy works on the array's GPU."""
+    if is_cupy(array):
+        with array.device:
+            yield _cupy()
+    else:
+        yield sys.modules["torch"] if is_tensor(array) else np
+
+
+def count_beside(count: int, like: Array) -> Array:
+    """0 to count - 1, as the kind of another array and on its device."""
+    with library_of(like) as library:
+        return library.arange(count, **({"device": like.device} if is_tensor(like) else {}))
+
+
+def cast(array: Array, dtype: str) -> Array:
+    """A copy with the dtype of this name."""
+    with library_of(array) as library:
+        if is_tensor(array):
+            return array.to(getattr(library, dtype), copy=True)
+        return array.astype(dtype)
 
 
 def copy(array: Array) -> Array:

@@ -33,6 +33,7 @@ _SCHEMA_TYPES = {
     "Numbers": "Scalar[]",
     "Reals": "Scalar[]",
     **{name: name for name in ("int", "float", "bool", "str")},
+    "Any": "Any",  # Only for an operator that is not traceable, and so has no schema.
 }
 
 # For `Array | float` and the like: a schema has one type, so the number becomes such a tensor.
