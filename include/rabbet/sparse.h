@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <variant>
 
@@ -32,8 +33,8 @@ struct BsrView {
 
 /// The places of n triplets, n < 2^31. One with a negative index, or one past the grid, is skipped.
 struct Triplets {
-  TensorView rows;  ///< (n,) int32 or int64.
-  TensorView cols;  ///< (n,) int32 or int64.
+  TensorView rows;  ///< (n,) of any integer dtype.
+  TensorView cols;  ///< (n,) of any integer dtype.
   /// Only this many are real: a number, or one integer element that is read on the device.
   /// Clamped to 0..n.
   std::optional<std::variant<int64_t, TensorView>> count = {};
@@ -59,7 +60,8 @@ struct FromTripletsArgs {
   std::optional<SummationMap> map = {};
 };
 
-/// At most 29 bytes a triplet and 5 a row, and a few kilobytes.
+/// At most 29 bytes a triplet and 5 a row, and a few kilobytes. Indices that are not int32 or int64
+/// take 8 bytes more each.
 [[nodiscard]] size_t from_triplets_workspace(const FromTripletsArgs& args);
 
 /// Sums the triplets of each block in input order, in float32 for 16-bit floats and otherwise in
@@ -79,7 +81,7 @@ struct PlanArgs {
 void plan(const PlanArgs& args, const Context& ctx);
 
 struct PlanElementsArgs {
-  TensorView cells;  ///< (E, k) int32 or int64: each element's nodes. k > 0 and n = E k k < 2^31.
+  TensorView cells;  ///< (E, k) integers: each element's nodes. k > 0 and n = E k k < 2^31.
   BsrView out;       ///< On the grid (nodes, nodes), with room for n blocks, and no values.
   SummationMap map;  ///< With room for n blocks. Overwritten.
 };
@@ -189,8 +191,10 @@ struct ToDenseArgs {
 /// Writes the stored blocks, and zeros everywhere else.
 void to_dense(const ToDenseArgs& args, const Context& ctx);
 
-/// Under block Jacobi, a diagonal block that is missing or not positive definite counts as
-/// identity.
+class Multigrid;  // In multigrid.h.
+
+/// Under block Jacobi, a diagonal block counts as identity if it is missing or singular, and for cg
+/// also if it is not positive definite.
 enum class Preconditioner : uint8_t { kNone, kBlockJacobi };
 
 struct CgOptions {
@@ -201,12 +205,20 @@ struct CgOptions {
   /// system that is left for the others.
   std::optional<TensorView> fixed = {};
   Preconditioner preconditioner = Preconditioner::kBlockJacobi;
+  /// Takes the place of `preconditioner`. It must have been made with the same `fixed`.
+  const Multigrid* multigrid = nullptr;
+  /// Takes the place of both. It queues z = M r on the context's stream, where both vectors are
+  /// dense. r is 0 on the fixed unknowns, and z is ignored there. The context has no workspace.
+  std::function<void(const TensorView& r, const TensorView& z, const Context& ctx)> precondition =
+      {};
+  int64_t restart = 30;  ///< For gmres: the most steps between restarts.
 };
 
 struct CgArgs {
-  /// Symmetric positive definite, of float32 or float64, with a square grid and square blocks.
+  /// Of float32 or float64, with a square grid and square blocks. For cg it is symmetric positive
+  /// definite.
   BsrView matrix;
-  TensorView b;                       ///< (size,) of the matrix's dtype.
+  TensorView b;                       ///< (size,) or (size, r), of the matrix's dtype.
   TensorView x;                       ///< Like b. Overwritten.
   std::optional<TensorView> x0 = {};  ///< Like b; zeros by default.
   CgOptions options = {};
@@ -215,14 +227,16 @@ struct CgArgs {
 enum class CgStop : uint8_t {
   kConverged,
   kMaxiter,
-  kBreakdown,  ///< p . A p was not positive, or something was not finite.
-  kStalled,    ///< Rounding keeps the true residual above the bound.
+  kBreakdown,  ///< A divisor, such as p . A p, was unusable, or a value was not finite.
+  kStalled,    ///< Rounding, or too short a restart, keeps the residual above the bound.
   /// Among the free unknowns the matrix differs from its transpose, by more than rounding.
   kNotSymmetric,
   /// The bound is met only because a few very stiff equations, such as penalties, inflate |b|.
   kPenalties,
 };
 
+/// Each column of b is solved for as if it were alone. The numbers are then the largest of any
+/// column, and `stop` is that of the first which failed.
 struct CgResult {
   int64_t iterations = 0;
   double residual = 0;    ///< The true |b - A x| of the x returned, worked out in float64.
@@ -247,8 +261,8 @@ struct CgResult {
 /// b = 0 gives x = 0 in no steps, and the size of b causes no overflow or underflow. The thread
 /// count changes no bit; the device may.
 ///
-/// Unlike the other operators it waits for the device, every few dozen steps and at the end of the
-/// iteration, and throws ValueError on a stream that is being captured.
+/// Unlike the other operators it waits for the device, every few dozen steps, or every step with
+/// `multigrid` or `precondition`, and throws ValueError on a stream that is being captured.
 CgResult cg(const CgArgs& args, const Context& ctx);
 
 struct CgBackwardArgs {
@@ -269,5 +283,26 @@ struct CgBackwardArgs {
 /// number, and grad_x0 = grad_x - matrix^T @ grad_b on the fixed unknowns, with zeros elsewhere.
 /// These are wrong unless the matrix is symmetric, so any other gives kNotSymmetric.
 CgResult cg_backward(const CgBackwardArgs& args, const Context& ctx);
+
+[[nodiscard]] size_t bicgstab_workspace(const CgArgs& args);
+
+/// As cg, for a matrix that need not be symmetric, by stabilised biconjugate gradients. A step has
+/// two products, and waits for the device. A solve that fails returns the best x that it passed.
+CgResult bicgstab(const CgArgs& args, const Context& ctx);
+
+/// This includes `restart` vectors, or twice as many with `multigrid` or `precondition`.
+[[nodiscard]] size_t gmres_workspace(const CgArgs& args);
+
+/// The same by restarted GMRES, preconditioned from the right. It counts inner steps, and goes on
+/// for as long as a restart lowers the residual by a thousandth.
+CgResult gmres(const CgArgs& args, const Context& ctx);
+
+/// These include a transposed copy of the matrix.
+[[nodiscard]] size_t bicgstab_backward_workspace(const CgBackwardArgs& args);
+[[nodiscard]] size_t gmres_backward_workspace(const CgBackwardArgs& args);
+
+/// As cg_backward, but they solve matrix^T @ grad_b = grad_x, so any matrix will do.
+CgResult bicgstab_backward(const CgBackwardArgs& args, const Context& ctx);
+CgResult gmres_backward(const CgBackwardArgs& args, const Context& ctx);
 
 }  // namespace rabbet::sparse

@@ -50,7 +50,7 @@ def test_numpy_arrays_that_dlpack_cannot_describe(call, disguise):
     assert_as_clean(call, call(*map(disguise, call.arrays())))
 
 
-@pytest.mark.filterwarnings("ignore:rabbet.sparse.cg")
+@pytest.mark.filterwarnings("ignore:.*did not converge")
 @pytest.mark.parametrize("call", [c for c in calls.EVERY if not c.mutates], ids=lambda c: c.name)
 def test_read_only_memory_maps_and_broadcasts(call, tmp_path):
     maps = []

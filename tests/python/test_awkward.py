@@ -16,7 +16,7 @@ import calls
 from backends import assert_same_bits
 from calls.invocations import PUBLIC_FUNCTIONS, invocations, on_host
 
-pytestmark = pytest.mark.filterwarnings("ignore:rabbet.sparse.cg", "ignore:invalid value")
+pytestmark = pytest.mark.filterwarnings("ignore:.*did not converge", "ignore:invalid value")
 every_call = pytest.mark.parametrize("call", calls.EVERY, ids=lambda call: call.name)
 
 ARRAY_FAULTS = {
@@ -87,9 +87,10 @@ def compare(backend, call, changes):
 
 def test_the_table_reaches_every_public_function():
     reached = {each.function for call in calls.EVERY for each in invocations(call)}
-    # These two take a SciPy matrix and tensors with gradients, and have their own tests.
+    # These take other libraries' matrices or tensors with gradients, and have their own tests.
     assert {f.__name__ for f in set(PUBLIC_FUNCTIONS) - reached} == {
         "from_scipy",
+        "from_torch",
         "clip_grad_norm_",
     }
 

@@ -20,7 +20,7 @@ import rabbet
 from backends import assert_same_bits
 from calls.invocations import invocations
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "ignore:rabbet.sparse.cg")
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "ignore:.*did not converge")
 HUGE = 2**40
 
 

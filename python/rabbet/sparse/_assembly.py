@@ -3,25 +3,19 @@
 import operator
 from typing import Any
 
-import numpy as np
-
 from rabbet._core import arrays, torch_link
 from rabbet._core.arrays import Array
 from rabbet.sparse import _operators, _pickles
-from rabbet.sparse._matrix import BsrMatrix
+from rabbet.sparse._matrix import BsrMatrix, operand_of
 from rabbet.sparse._storage import Buffer, Structure
 
-__all__ = ["AssemblyPlan", "from_scipy", "from_triplets", "plan", "plan_elements"]
+__all__ = ["AssemblyPlan", "from_triplets", "plan", "plan_elements"]
 
 _PICKLE_VERSION = 2
 
 
 def _mask_operand(op: str, mask: BsrMatrix | None) -> tuple[Any, Array | None, Array | None]:
-    if mask is None:
-        return None, None, None
-    if not isinstance(mask, BsrMatrix):
-        raise TypeError(f"{op}: mask is of type {type(mask).__name__}; expected a BsrMatrix.")
-    return mask._operand()[:3]
+    return (None, None, None) if mask is None else operand_of(op, "mask", mask)[:3]
 
 
 def _structure(
@@ -51,7 +45,7 @@ def from_triplets(
     past the grid, is skipped.
 
     Args:
-        rows: int32 or int64 [n], in blocks; n is below 2^31.
+        rows: Integers [n], in blocks; n is below 2^31.
         cols: Likewise.
         values: [n] or [n, br, bc] of a float or signed integer dtype; `None` for a structure alone.
         grid: (block rows, block columns), each below 2^31.
@@ -201,8 +195,8 @@ def plan_elements(cells: Array, nodes: int) -> AssemblyPlan:
     [E, k, k, br, bc].
 
     Args:
-        cells: int32 or int64 [E, k], with k at least 1 and E * k * k below 2^31. A node that is
-            negative, or not below `nodes`, is skipped.
+        cells: Integers [E, k], with k at least 1 and E * k * k below 2^31. A node that is negative,
+            or not below `nodes`, is skipped.
         nodes: The grid is (nodes, nodes).
     """
     offsets, columns, source_offsets, sources = _operators.plan_elements(cells, nodes)
@@ -210,49 +204,3 @@ def plan_elements(cells: Array, nodes: int) -> AssemblyPlan:
     return object.__new__(AssemblyPlan)._fill(
         structure, source_offsets, sources, arrays.shape_of(cells)[1]
     )
-
-
-def from_scipy(matrix: Any, block_shape: tuple[int, int] | None = None) -> BsrMatrix:
-    """The entries of `matrix.tocoo()`, stored zeros included, in NumPy arrays.
-
-    Args:
-        matrix: A 2-D SciPy sparse array or matrix of any format.
-        block_shape: Must divide the shape. Defaults to a BSR matrix's own, otherwise (1, 1).
-    """
-    import scipy.sparse
-
-    op = "rabbet.sparse.from_scipy"
-    if not scipy.sparse.issparse(matrix):
-        raise TypeError(
-            f"{op}: matrix is of type {type(matrix).__name__}; expected a SciPy sparse array."
-        )
-    if matrix.dtype.kind not in "if" or matrix.dtype.itemsize > 8:
-        raise TypeError(
-            f"{op}: matrix has dtype {matrix.dtype}; expected a float or signed integer dtype."
-        )
-    if len(matrix.shape) != 2:
-        raise ValueError(f"{op}: matrix has shape {matrix.shape}; expected two axes.")
-    if block_shape is None:
-        block_shape = matrix.blocksize if matrix.format == "bsr" else (1, 1)
-    if np.shape(block_shape) != (2,) or any(
-        side < 1 or size % side for size, side in zip(matrix.shape, block_shape, strict=True)
-    ):
-        raise ValueError(
-            f"{op}: block_shape is {block_shape}; expected two sizes that divide {matrix.shape}."
-        )
-
-    entries = matrix.tocoo()
-    height, width = map(operator.index, block_shape)
-    grid = (matrix.shape[0] // height, matrix.shape[1] // width)
-    if (height, width) == (1, 1):
-        return from_triplets(entries.row, entries.col, entries.data, grid)
-
-    # The values are themselves a matrix, with a row for each block and a column for each place in
-    # it. Assembling that one takes memory for the entries, not for a whole block for each.
-    blocks = plan(entries.row // height, entries.col // width, grid)
-    count = blocks._structure.count()
-    block_of = np.empty(len(entries.data), np.int32)
-    block_of[blocks.sources] = np.repeat(np.arange(count), np.diff(blocks.source_offsets))
-    place = entries.row % height * width + entries.col % width
-    values = from_triplets(block_of, place, entries.data, (count, height * width)).to_dense()
-    return BsrMatrix._make_whole(blocks._structure, values.reshape(count, height, width))

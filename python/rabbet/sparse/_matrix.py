@@ -1,16 +1,55 @@
 """BsrMatrix."""
 
-from typing import Any, Literal, overload
+import numbers
+from typing import Any, Literal, TypeAlias, overload
 
 from rabbet._core import arrays, torch_link
-from rabbet._core.arrays import Array
+from rabbet._core.arrays import Array, DTypeLike
 from rabbet._torch.hook import require_torch
-from rabbet.sparse import _operators, _pickles
+from rabbet.sparse import _arithmetic, _operators, _pickles
+from rabbet.sparse._dtypes import FLOATS, INTEGERS, dtype_name
 from rabbet.sparse._storage import Buffer, Structure
 
 __all__ = ["BsrMatrix"]
 
 _PICKLE_VERSION = 1
+
+Operand: TypeAlias = tuple[tuple[int, int], Array, Array, Array | None]
+"""A matrix as the operators take it: grid, offsets, columns and values."""
+
+
+def operand_of(op: str, name: str, matrix: "BsrMatrix") -> Operand:
+    if not isinstance(matrix, BsrMatrix):
+        raise TypeError(f"{op}: {name} is of type {type(matrix).__name__}; expected a BsrMatrix.")
+    return matrix._operand()
+
+
+def _factor(op: str, alpha: Any, values: Array) -> tuple[Array | None, float]:
+    """`alpha` as an array beside the values, or else as a number."""
+    is_float = dtype_name(values.dtype) in FLOATS
+    if not isinstance(alpha, numbers.Real):
+        if getattr(alpha, "ndim", None) != 0:
+            raise TypeError(
+                f"{op}: alpha is of type {type(alpha).__name__}, and is not a real scalar; "
+                "expected a number or a 0-d array. The matrix product is `@`."
+            )
+        name = dtype_name(alpha.dtype)
+        if name.removeprefix("u") not in (INTEGERS + FLOATS if is_float else INTEGERS):
+            raise TypeError(
+                f"{op}: alpha has dtype {alpha.dtype}, but the matrix has {values.dtype}; "
+                f"expected {'a float or ' * is_float}an integer dtype."
+            )
+        on_gpu = arrays.is_cupy(alpha) or getattr(alpha, "is_cuda", False)
+        if on_gpu or (arrays.is_tensor(alpha) and arrays.is_tensor(values)):
+            wide = arrays.cast(alpha, "float64" if is_float else "int64")
+            return arrays.move_beside(wide, values) if arrays.is_tensor(values) else wide, 0
+        if torch_link.needs_gradient(alpha):
+            raise TypeError(f"{op}: alpha requires grad; expected a matrix of tensors for that.")
+        alpha = alpha.item()
+    if is_float or not isinstance(alpha, numbers.Integral):
+        return None, float(alpha)
+    # Integers wrap, so only the low 64 bits count.
+    return None, (int(alpha) + 2**63) % 2**64 - 2**63
 
 
 class BsrMatrix:
@@ -45,7 +84,7 @@ class BsrMatrix:
         """For a structure that was made with the values."""
         return cls._make(structure, values, structure.columns.stream)
 
-    def _operand(self) -> tuple[tuple[int, int], Array, Array, Array | None]:
+    def _operand(self) -> Operand:
         structure, values = self._structure, self._values
         stream = structure.stream()
         columns = structure.columns.use(stream)
@@ -128,12 +167,90 @@ class BsrMatrix:
         """`transpose()`."""
         return self.transpose()
 
-    def __matmul__(self, x: Array) -> Array:
-        """The product with `x` [shape[1]] or [shape[1], r], of this matrix's dtype.
+    def __matmul__(self, x: "Array | BsrMatrix") -> "Array | BsrMatrix":
+        """The product with `x` [shape[1]] or [shape[1], r], or with a matrix, of this one's dtype.
 
-        Dynamo cannot trace the sign `@`; under `torch.compile` write `A.__matmul__(x)`.
+        The product of two matrices has every block that their structures allow. It waits once for
+        their number, and sums its terms in the order of the inner index.
+
+        Dynamo cannot trace the sign `@`; under `torch.compile` write `A.matvec(x)`.
         """
-        return _operators.multiply(x, *self._operand())
+        if not isinstance(x, BsrMatrix):
+            return _operators.multiply(x, *self._operand())
+        offsets, columns, values = _arithmetic.product(*self._operand(), *x._operand())
+        structure = Structure((self.grid[0], x.grid[1]), offsets, columns)
+        return BsrMatrix._make_whole(structure, values)
+
+    def matvec(self, x: "Array | BsrMatrix") -> "Array | BsrMatrix":
+        """`self @ x`. With this and `rmatvec`, SciPy takes a NumPy matrix as a linear operator."""
+        return self.__matmul__(x)
+
+    def rmatvec(self, x: "Array | BsrMatrix") -> "Array | BsrMatrix":
+        """`self.T @ x`. It transposes at each call, so keep `self.T` for many."""
+        return self.transpose().__matmul__(x)
+
+    def _with_values(self, values: Array | None) -> "BsrMatrix":
+        return BsrMatrix._make(self._structure, values, self._structure.stream())
+
+    def _add(self, other: "BsrMatrix", *, subtracts: bool) -> "BsrMatrix":
+        op = f"rabbet.sparse.BsrMatrix.{'__sub__' if subtracts else '__add__'}"
+        first, second = self._operand(), operand_of(op, "the other operand", other)
+        if other._structure is self._structure and first[3] is not None and second[3] is not None:
+            return self._with_values(_arithmetic.add_values(*first, second[3], subtracts))
+        offsets, columns, values, _, _ = _arithmetic.add(*first, *second, subtracts)
+        return BsrMatrix._make_whole(Structure(self.grid, offsets, columns), values)
+
+    def __add__(self, other: "BsrMatrix") -> "BsrMatrix":
+        """The sum with a matrix of the same grid, block shape and dtype, on both their blocks.
+
+        Matrices of one plan are summed in one pass, and the result shares their structure.
+        """
+        return self._add(other, subtracts=False)
+
+    def __sub__(self, other: "BsrMatrix") -> "BsrMatrix":
+        """The difference, likewise. A block that cancels stays stored."""
+        return self._add(other, subtracts=True)
+
+    def _scale(self, alpha: Any, *, divides: bool) -> "BsrMatrix":
+        method = "__truediv__" if divides else "__mul__"
+        self._require_values(method)
+        operand = self._operand()
+        factor = _factor(f"rabbet.sparse.BsrMatrix.{method}", alpha, operand[3])
+        return self._with_values(_arithmetic.scale(*operand, *factor, divides))
+
+    def __mul__(self, alpha: "float | Array") -> "BsrMatrix":
+        """The multiple by a number or a 0-d array. An integer matrix takes only integers."""
+        return self._scale(alpha, divides=False)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, alpha: "float | Array") -> "BsrMatrix":
+        """The quotient by a number or a 0-d array, for a matrix of floats."""
+        return self._scale(alpha, divides=True)
+
+    def __neg__(self) -> "BsrMatrix":
+        """`-1 * self`."""
+        return self._scale(-1, divides=False)
+
+    def copy(self) -> "BsrMatrix":
+        """A matrix with values of its own. It shares the structure, which nothing can change."""
+        values = self._operand()[3]
+        return self._with_values(None if values is None else arrays.copy(values))
+
+    def astype(self, dtype: DTypeLike) -> "BsrMatrix":
+        """`copy()` with a float or signed integer dtype, converted as the values' library does."""
+        self._require_values("astype")
+        values: Any = self._operand()[3]
+        name = dtype_name(dtype)
+        if name not in FLOATS + INTEGERS or (name == "bfloat16" and not arrays.is_tensor(values)):
+            raise TypeError(
+                f"rabbet.sparse.BsrMatrix.astype: dtype is {dtype!r}; expected a float or signed "
+                "integer dtype, and bfloat16 only for tensors."
+            )
+        if not arrays.is_tensor(values) and not arrays.is_cupy(values):
+            # NumPy would warn of what it finds in the spare blocks.
+            values = self.values
+        return self._with_values(arrays.cast(values, name))
 
     def diagonal_blocks(self) -> Array:
         """[block rows, br, bc]: the block at (r, r), or zeros where there is none."""

@@ -1,34 +1,55 @@
-"""The conjugate gradient method."""
+"""The iterative solvers."""
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from rabbet import _C
+from rabbet._core import arrays
 from rabbet._core.parameters import Array, Sizes
 from rabbet._core.results import like
 from rabbet._core.warn import warn
-from rabbet.sparse._matrix import BsrMatrix
+from rabbet.sparse._matrix import BsrMatrix, operand_of
+from rabbet.sparse._multigrid import Multigrid
 from rabbet.sparse._operators import gradient, private_operator
 
-__all__ = ["CgResult", "cg"]
+__all__ = ["CgResult", "bicgstab", "cg", "gmres"]
 
-_OP = "rabbet.sparse.cg"
 _DEFAULT_RTOL = 1e-6
 
-# By the value of rabbet::sparse::CgStop.
-_CAUSES = (
-    None,
-    "it reached maxiter",
-    "it broke down, so A is not positive definite or an input is not finite",
-    "more steps no longer help; try float64, or a larger rtol or atol",
-    "A is not symmetric, which both the solve and its gradient need",
-    "penalties, or other very stiff equations, hide the rest; hold those unknowns with fixed=",
+Preconditioner: TypeAlias = (
+    Literal["block_jacobi", "multigrid"] | Multigrid | Callable[[Array], Array] | None
 )
+
+_BREAKDOWNS = {
+    "cg": "so A is not positive definite or an input is not finite",
+    "bicgstab": "as this method can; try gmres, unless A is singular or an input is not finite",
+    "gmres": "so A or the preconditioner is singular, or an input is not finite",
+}
+
+
+def _cause(method: str, stop: int, preconditioner: Any) -> str:
+    """By the value of rabbet::sparse::CgStop."""
+    breakdown = _BREAKDOWNS[method]
+    if method == "cg" and callable(preconditioner):
+        breakdown += ", or the preconditioner is not positive definite"
+    return (
+        "",
+        "it reached maxiter",
+        f"it broke down, {breakdown}",
+        "more steps no longer help; try float64, or a larger rtol or atol"
+        + ", or a larger restart" * (method == "gmres"),
+        "A is not symmetric, which both the solve and its gradient need; use bicgstab or gmres",
+        "penalties, or other very stiff equations, hide the rest; hold those unknowns with fixed=",
+    )[stop]
 
 
 class CgResult(NamedTuple):
-    """What `cg` returns."""
+    """What a solver returns. With several columns, the numbers are the largest of any."""
 
     x: Array
     iterations: int
@@ -38,87 +59,129 @@ class CgResult(NamedTuple):
     """Whether that is at most `max(rtol * |b|, atol)`, and not merely because of penalties."""
 
 
-def _warn_unless_converged(solve: str, report: tuple[int, float, int, float]) -> None:
-    iterations, residual, stop, b_norm = report
-    if cause := _CAUSES[stop]:
+class _Report(NamedTuple):
+    iterations: int
+    residual: float
+    stop: int
+    b_norm: float
+
+
+def _warn_unless_converged(method: str, solve: str, report: _Report, preconditioner: Any) -> None:
+    if report.stop != 0:
         warn(
-            f"{_OP}: {solve} did not converge in {iterations} steps, and leaves a residual of "
-            f"{residual:.3g} for a right-hand side of {b_norm:.3g}: {cause}.",
+            f"rabbet.sparse.{method}: {solve} did not converge in {report.iterations} steps, and "
+            f"leaves a residual of {report.residual:.3g} for a right-hand side of "
+            f"{report.b_norm:.3g}: {_cause(method, report.stop, preconditioner)}.",
             RuntimeWarning,
         )
 
 
-@private_operator(
-    dict.fromkeys(["grad_values", "grad_b", "grad_x0"], like("x")),
-    label="cg",
-    is_backward=True,
-    traceable=False,
-)
-def _adjoint(
-    grad_x: Array,
-    x: Array,
-    grid: Sizes,
-    offsets: Array,
-    columns: Array,
-    values: Array,
-    fixed: Array | None,
-    rtol: float,
-    maxiter: int | None,
-    jacobi: bool,
-    for_values: bool,
-    for_x0: bool,
-) -> tuple[Array | None, Array, Array | None]:
-    matrix, options = (grid, offsets, columns, values), (rtol, 0.0, maxiter, jacobi)
-    grads, report = _C.sparse_cg_backward(grad_x, matrix, x, fixed, options, for_values, for_x0)
-    _warn_unless_converged("the gradient's solve", report)
-    return grads
+def _declare(method: str) -> Callable[..., tuple[Array, Any]]:
+    """The operator of one method. Its preconditioner is as C++ takes it, or "multigrid"."""
 
-
-def _solve_backward(
-    grad_x: Array,
-    x: Array,
-    report: Any,
-    grid: Sizes,
-    offsets: Array,
-    columns: Array,
-    values: Array,
-    fixed: Array | None,
-    rtol: float,
-    atol: float,
-    maxiter: int | None,
-    jacobi: bool,
-    for_values: bool,
-    for_x0: bool,
-) -> tuple[Array | None, Array, Array | None]:
-    # atol is in the units of b, which mean nothing to the adjoint system.
-    b_norm = report[3]
-    share = min(float(atol) / b_norm, _DEFAULT_RTOL) if b_norm > 0 else _DEFAULT_RTOL
-    options = float(rtol) or share, maxiter, jacobi
-    return _adjoint(grad_x, x, grid, offsets, columns, values, fixed, *options, for_values, for_x0)
-
-
-@private_operator(
-    {"x": like("b"), "report": lambda _call: None},
-    label="cg",
-    gradient=gradient(_solve_backward, of=("values", "b", "x0")),
-    traceable=False,
-)
-def _solve(
-    b: Array,
-    grid: Sizes,
-    offsets: Array,
-    columns: Array,
-    values: Array | None,
-    x0: Array | None,
-    fixed: Array | None,
-    rtol: float,
-    atol: float,
-    maxiter: int | None,
-    jacobi: bool,
-) -> tuple[Array, Any]:
-    return _C.sparse_cg(
-        (grid, offsets, columns, values), b, x0, fixed, (rtol, atol, maxiter, jacobi)
+    @private_operator(
+        dict.fromkeys(["grad_values", "grad_b", "grad_x0"], like("x")),
+        name=f"_sparse_{method}_backward",
+        label=method,
+        is_backward=True,
+        traceable=False,
     )
+    def adjoint(
+        grad_x: Array,
+        x: Array,
+        record: Any,
+        grid: Sizes,
+        offsets: Array,
+        columns: Array,
+        values: Array,
+        fixed: Array | None,
+        for_values: bool,
+        for_x0: bool,
+    ) -> tuple[Array | None, Array, Array | None]:
+        (rtol, atol, *rest), b_norm = record.options, record.report.b_norm
+        # atol is in the units of b, which mean nothing to the adjoint system.
+        share = min(float(atol) / b_norm, _DEFAULT_RTOL) if b_norm > 0 else _DEFAULT_RTOL
+        matrix, options = (grid, offsets, columns, values), (float(rtol) or share, 0.0, *rest)
+        backward = getattr(_C, f"sparse_{method}_backward")
+        grads, report = backward(grad_x, matrix, x, fixed, options, for_values, for_x0)
+        _warn_unless_converged(method, "the gradient's solve", _Report(*report), options[-1])
+        return (*grads,)
+
+    @private_operator(
+        {"x": like("b"), "record": lambda _call: None},
+        name=f"_sparse_{method}",
+        label=method,
+        gradient=gradient(adjoint, of=("values", "b", "x0")),
+        traceable=False,
+    )
+    def solve(
+        b: Array,
+        grid: Sizes,
+        offsets: Array,
+        columns: Array,
+        values: Array | None,
+        x0: Array | None,
+        fixed: Array | None,
+        options: Any,
+    ) -> tuple[Array, Any]:
+        matrix = grid, offsets, columns, values
+        if isinstance(options[-1], str):
+            options = (*options[:-1], _C.sparse_multigrid(matrix, fixed, None)[0])
+        x, report = getattr(_C, f"sparse_{method}")(matrix, b, x0, fixed, options)
+        return x, _Record(_Report(*report), options)
+
+    return solve
+
+
+@dataclasses.dataclass(frozen=True)
+class _Record:
+    """What a solve leaves for its gradient, besides arrays."""
+
+    report: _Report
+    options: tuple[Any, ...]
+    """rtol, atol, maxiter, restart and the preconditioner."""
+
+
+_OPERATORS = {method: _declare(method) for method in _BREAKDOWNS}
+
+
+def _for_native_code(op: str, preconditioner: Preconditioner) -> Any:
+    if isinstance(preconditioner, Multigrid):
+        return preconditioner._hierarchy
+    if callable(preconditioner):
+
+        def precondition(r: Array) -> Array:
+            # The solution does not depend on the preconditioner, so there is nothing to record.
+            recording = sys.modules["torch"].no_grad() if arrays.is_tensor(r) else None
+            with recording or contextlib.nullcontext():
+                return preconditioner(r)
+
+        return precondition
+    if preconditioner is None:
+        return False
+    if not isinstance(preconditioner, str) or preconditioner not in ("block_jacobi", "multigrid"):
+        raise ValueError(
+            f'{op}: preconditioner is {preconditioner!r}; expected "block_jacobi", "multigrid", a '
+            "Multigrid, a function or None."
+        )
+    return preconditioner if preconditioner == "multigrid" else True
+
+
+def _solve(
+    method: str,
+    matrix: BsrMatrix,
+    vectors: tuple[Array, Array | None, Array | None],
+    limits: tuple[float, float, int | None, int],
+    preconditioner: Preconditioner,
+) -> CgResult:
+    op = f"rabbet.sparse.{method}"
+    b, x0, fixed = vectors
+    operand = operand_of(op, "A", matrix)
+    options = *limits, _for_native_code(op, preconditioner)
+    x, record = _OPERATORS[method](b, *operand, x0, fixed, options)
+    report = record.report
+    _warn_unless_converged(method, "the solve", report, options[-1])
+    return CgResult(x, report.iterations, report.residual, report.stop == 0)
 
 
 def cg(
@@ -130,7 +193,7 @@ def cg(
     atol: float = 0.0,
     maxiter: int | None = None,
     fixed: Array | None = None,
-    preconditioner: Literal["block_jacobi"] | None = "block_jacobi",
+    preconditioner: Preconditioner = "block_jacobi",
 ) -> CgResult:
     """Solve `A x = b` by conjugate gradients, on the device of A. Waits for the end.
 
@@ -141,24 +204,58 @@ def cg(
 
     Args:
         A: Symmetric positive definite, with square blocks of float32 or float64.
-        b: [shape[0]], of A's dtype. `x` is of its kind.
-        x0: Where to start; zeros by default.
+        b: [shape[0]] or [shape[0], r], of A's dtype. `x` is of its kind. Each column is solved for
+            as if it were alone.
+        x0: Where to start, shaped as `b`; zeros by default.
         rtol: The bound on the residual, as a share of `|b|`.
         atol: The bound, where it is the larger.
         maxiter: The most steps; ten times the size by default.
         fixed: bool [shape[0]]. These unknowns keep their value in `x0`, and `b` and the norms are
             those of the system that is left for the others.
-        preconditioner: `"block_jacobi"` or `None`. A diagonal block that is missing or not
-            positive definite counts as identity.
+        preconditioner: `"block_jacobi"`, under which a diagonal block that is missing or not
+            positive definite counts as identity; `"multigrid"`, made for this solve; a `Multigrid`;
+            `None`; or a function from a vector to a vector. That gets [shape[0]], of `b`'s kind and
+            with zeros where `fixed`, and what it returns there is ignored.
     """
-    if not isinstance(A, BsrMatrix):
-        raise TypeError(f"{_OP}: A is of type {type(A).__name__}; expected a BsrMatrix.")
-    jacobi = isinstance(preconditioner, str) and preconditioner == "block_jacobi"
-    if not jacobi and preconditioner is not None:
-        raise ValueError(
-            f'{_OP}: preconditioner is {preconditioner!r}; expected "block_jacobi" or None.'
-        )
-    x, report = _solve(b, *A._operand(), x0, fixed, rtol, atol, maxiter, jacobi)
-    _warn_unless_converged("the solve", report)
-    iterations, residual, stop, _ = report
-    return CgResult(x, iterations, residual, stop == 0)
+    return _solve("cg", A, (b, x0, fixed), (rtol, atol, maxiter, 1), preconditioner)
+
+
+def bicgstab(
+    A: BsrMatrix,  # noqa: N803
+    b: Array,
+    *,
+    x0: Array | None = None,
+    rtol: float = _DEFAULT_RTOL,
+    atol: float = 0.0,
+    maxiter: int | None = None,
+    fixed: Array | None = None,
+    preconditioner: Preconditioner = "block_jacobi",
+) -> CgResult:
+    """As `cg`, for an A that need not be symmetric, by stabilised biconjugate gradients.
+
+    A step has two products, and its memory is fixed. The residual may rise on the way, and the
+    method can break down where `gmres` does not. `"block_jacobi"` inverts any regular diagonal
+    block. The gradient solves with the transpose of A, and the same preconditioner.
+    """
+    return _solve("bicgstab", A, (b, x0, fixed), (rtol, atol, maxiter, 1), preconditioner)
+
+
+def gmres(
+    A: BsrMatrix,  # noqa: N803
+    b: Array,
+    *,
+    restart: int = 30,
+    x0: Array | None = None,
+    rtol: float = _DEFAULT_RTOL,
+    atol: float = 0.0,
+    maxiter: int | None = None,
+    fixed: Array | None = None,
+    preconditioner: Preconditioner = "block_jacobi",
+) -> CgResult:
+    """As `bicgstab`, by GMRES, whose residual never rises.
+
+    It keeps a vector for each step, or two with multigrid or a function, and starts afresh after
+    `restart` steps. `iterations` and `maxiter` count those steps. It goes on for as long as a
+    restart lowers the residual by a thousandth.
+    """
+    return _solve("gmres", A, (b, x0, fixed), (rtol, atol, maxiter, restart), preconditioner)

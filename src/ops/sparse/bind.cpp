@@ -1,8 +1,4 @@
-// A matrix crosses as the tuple (grid, offsets, columns, values), where values may be None.
-// A result that is absent or not asked for is None too.
-#include "python/call.h"
-#include "rabbet/detail/arithmetic.h"
-#include "rabbet/sparse.h"
+#include "ops/sparse/bind.h"
 
 namespace rabbet::python {
 namespace {
@@ -19,19 +15,6 @@ sparse::Grid read_grid(const Call& call, Any grid) {
   return sizes;
 }
 
-sparse::BsrView read_matrix(Call& call, Any matrix) {
-  sparse::BsrView view{
-      read_grid(call, matrix[0]), {}, {}, call.optional_input("values", matrix[3])};
-  call.read_own("offsets", matrix[1], view.offsets);
-  call.read_own("columns", matrix[2], view.columns);
-  // One of the two may have been cut to the blocks that there are, and the other not yet.
-  if (view.values) {
-    view.columns.shape[0] = view.values->shape[0] =
-        detail::smaller(view.columns.shape[0], view.values->shape[0]);
-  }
-  return view;
-}
-
 sparse::Triplets read_triplets(Call& call, Any rows, Any cols, Any count, Any mask) {
   sparse::Triplets triplets{call.input("rows", rows), call.input("cols", cols)};
   if (!count.is_none()) triplets.count = call.number_or_array<int64_t>("count", count);
@@ -39,25 +22,9 @@ sparse::Triplets read_triplets(Call& call, Any rows, Any cols, Any count, Any ma
   return triplets;
 }
 
-void describe_structure(Call& call, sparse::BsrView& out, int64_t room) {
-  call.result(out.offsets, {out.grid.rows + 1}, DType::kInt32);
-  call.result(out.columns, {room}, DType::kInt32);
-}
-
-Dims blocks_like(const TensorView& values, int64_t room) {
-  if (values.ndim() < 3) return {room, 1, 1};
-  return {room, detail::last_size(values.shape, 1), detail::last_size(values.shape)};
-}
-
 void describe_map(Call& call, sparse::SummationMap& map, int64_t n) {
   call.result(map.source_offsets, {n + 1}, DType::kInt32);
   call.result(map.sources, {n}, DType::kInt32);
-}
-
-/// A result that the caller may not want, and that is None then.
-void describe_if(bool wanted, Call& call, std::optional<TensorView>& slot, const Dims& shape,
-                 DType dtype) {
-  wanted ? call.result(slot.emplace(), shape, dtype) : call.no_result();
 }
 
 /// A plan crosses as the tuple (offsets, source_offsets, sources).
@@ -65,13 +32,6 @@ void read_plan(Call& call, Any plan, TensorView& offsets, sparse::SummationMap& 
   call.read_own("offsets", plan[0], offsets);
   call.read_own("source_offsets", plan[1], map.source_offsets);
   call.read_own("sources", plan[2], map.sources);
-}
-
-/// Describes the gradient of an array of blocks whose room may be more than `read_matrix` left it.
-void describe_values_gradient(Any wanted, Call& call, Any matrix,
-                              std::optional<TensorView>& gradient) {
-  const TensorView values = call.input("values", matrix[3]);
-  describe_if(is_truthy(wanted), call, gradient, values.shape, values.dtype);
 }
 
 /// Returns (offsets, columns, values, source_offsets, sources, first_outside).
@@ -86,12 +46,7 @@ nb::object from_triplets(Any rows, Any cols, Any values, Any grid, Any count, An
   describe_structure(call, args.out, n);
   const TensorView blocks = args.values.value_or(TensorView());
   describe_if(args.values.has_value(), call, args.out.values, blocks_like(blocks, n), blocks.dtype);
-  if (is_truthy(with_map)) {
-    describe_map(call, args.map.emplace(), n);
-  } else {
-    call.no_result();
-    call.no_result();
-  }
+  describe_map_if(is_truthy(with_map), call, args.map, n);
   describe_if(is_truthy(strict), call, args.triplets.first_outside, {}, DType::kInt32);
   return call.run(args, sparse::from_triplets_workspace, sparse::from_triplets);
 }
@@ -210,53 +165,6 @@ nb::object diagonal_blocks(Any matrix) {
   return call.run(args, sparse::diagonal_blocks_workspace, sparse::diagonal_blocks);
 }
 
-/// From the tuple (rtol, atol, maxiter, whether to precondition).
-sparse::CgOptions read_cg_options(Call& call, Any options, Any fixed) {
-  sparse::CgOptions read{call.real("rtol", options[0]), call.real("atol", options[1])};
-  if (!options[2].is_none()) read.maxiter = call.integer("maxiter", options[2]);
-  read.fixed = call.optional_input("fixed", fixed);
-  if (!is_truthy(options[3])) read.preconditioner = sparse::Preconditioner::kNone;
-  return read;
-}
-
-/// Returns (the call's arrays, (iterations, residual, the value of CgStop, the norm of b)).
-template <auto workspace, auto solve, class Args>
-nb::object run_solve(Call& call, const Args& args) {
-  sparse::CgResult result;
-  using Bound = std::pair<const Args*, sparse::CgResult*>;
-  const nb::object arrays = call.run<Bound>(
-      {&args, &result}, [](const Bound& bound) { return workspace(*bound.first); },
-      [](const Bound& bound, const Context& ctx) { *bound.second = solve(*bound.first, ctx); });
-  return nb::make_tuple(arrays, nb::make_tuple(result.iterations, result.residual,
-                                               static_cast<int>(result.stop), result.b_norm));
-}
-
-nb::object cg(Any matrix, Any b, Any x0, Any fixed, Any options) {
-  Call call("rabbet.sparse.cg");
-  sparse::CgArgs args;
-  call.read_input("b", b, args.b);
-  args.matrix = read_matrix(call, matrix);
-  args.x0 = call.optional_input("x0", x0);
-  args.options = read_cg_options(call, options, fixed);
-  call.result(args.x, args.b.shape, args.b.dtype);
-  return run_solve<sparse::cg_workspace, sparse::cg>(call, args);
-}
-
-/// The arrays are (grad_values, grad_b, grad_x0).
-nb::object cg_backward(Any grad_x, Any matrix, Any x, Any fixed, Any options, Any for_values,
-                       Any for_x0) {
-  Call call("rabbet.sparse.cg_backward");
-  sparse::CgBackwardArgs args;
-  call.read_input("grad_x", grad_x, args.grad_x);
-  call.read_input("x", x, args.x);
-  args.matrix = read_matrix(call, matrix);
-  args.options = read_cg_options(call, options, fixed);
-  describe_values_gradient(for_values, call, matrix, args.grad_values);
-  call.result(args.grad_b, args.x.shape, args.x.dtype);
-  describe_if(is_truthy(for_x0), call, args.grad_x0, args.x.shape, args.x.dtype);
-  return run_solve<sparse::cg_backward_workspace, sparse::cg_backward>(call, args);
-}
-
 nb::object to_dense(Any matrix) {
   Call call("rabbet.sparse.BsrMatrix.to_dense");
   sparse::ToDenseArgs args{read_matrix(call, matrix), {}};
@@ -265,6 +173,46 @@ nb::object to_dense(Any matrix) {
 }
 
 }  // namespace
+
+sparse::BsrView read_matrix(Call& call, Any matrix) {
+  sparse::BsrView view{
+      read_grid(call, matrix[0]), {}, {}, call.optional_input("values", matrix[3])};
+  call.read_own("offsets", matrix[1], view.offsets);
+  call.read_own("columns", matrix[2], view.columns);
+  // One of the two may have been cut to the blocks that there are, and the other not yet.
+  if (view.values) {
+    view.columns.shape[0] = view.values->shape[0] =
+        detail::smaller(view.columns.shape[0], view.values->shape[0]);
+  }
+  return view;
+}
+
+void describe_structure(Call& call, sparse::BsrView& out, int64_t room) {
+  call.result(out.offsets, {out.grid.rows + 1}, DType::kInt32);
+  call.result(out.columns, {room}, DType::kInt32);
+}
+
+Dims blocks_like(const TensorView& values, int64_t room) {
+  if (values.ndim() < 3) return {room, 1, 1};
+  return {room, detail::last_size(values.shape, 1), detail::last_size(values.shape)};
+}
+
+void describe_if(bool wanted, Call& call, std::optional<TensorView>& slot, const Dims& shape,
+                 DType dtype) {
+  wanted ? call.result(slot.emplace(), shape, dtype) : call.no_result();
+}
+
+void describe_map_if(bool wanted, Call& call, std::optional<sparse::SummationMap>& map, int64_t n) {
+  if (wanted) return describe_map(call, map.emplace(), n);
+  call.no_result();
+  call.no_result();
+}
+
+void describe_values_gradient(Any wanted, Call& call, Any matrix,
+                              std::optional<TensorView>& gradient) {
+  const TensorView values = call.input("values", matrix[3]);
+  describe_if(is_truthy(wanted), call, gradient, values.shape, values.dtype);
+}
 
 void bind_sparse(nb::module_& module) {
   define(module, "sparse_from_triplets", from_triplets);
@@ -275,11 +223,11 @@ void bind_sparse(nb::module_& module) {
   define(module, "sparse_to_dense", to_dense);
   define(module, "sparse_diagonal_blocks", diagonal_blocks);
   define(module, "sparse_plan_elements", plan_elements);
-  define(module, "sparse_cg", cg);
   define(module, "sparse_assemble_backward", assemble_backward);
   define(module, "sparse_transpose_backward", transpose_backward);
   define(module, "sparse_multiply_backward", multiply_backward);
-  define(module, "sparse_cg_backward", cg_backward);
+  bind_sparse_arithmetic(module);
+  bind_sparse_solve(module);
 }
 
 }  // namespace rabbet::python

@@ -1,5 +1,7 @@
 #include "ops/sparse/operands.h"
 
+#include "cuda/device.h"
+
 namespace rabbet::detail {
 
 void check_grid(const Checker& check, sparse::Grid grid) {
@@ -42,6 +44,33 @@ Checker check_matrix(const char* op, const sparse::BsrView& matrix,
   return check;
 }
 
+Checker check_matrices(const char* op, const sparse::BsrView& a, const sparse::BsrView& b,
+                       DTypeSet dtypes) {
+  const Checker check = check_matrix(op, a, dtypes);
+  if (a.values && b.values) check.input("the other matrix", *b.values, a.values->dtype);
+  check_matrix(op, b, dtypes);
+  return check;
+}
+
+Checker check_square_matrix(const char* op, const sparse::BsrView& matrix) {
+  const Checker check = check_matrix(op, matrix, DTypeSet(DType::kFloat32) | DType::kFloat64);
+  const Dims blocks = matrix.values.value_or(TensorView()).shape;
+  if (matrix.grid.rows != matrix.grid.cols || blocks[1] != blocks[2]) {
+    throw ValueError(op, "the matrix has grid ", Dims{matrix.grid.rows, matrix.grid.cols},
+                     " and blocks ", Dims{blocks[1], blocks[2]}, "; expected both to be square.");
+  }
+  return check;
+}
+
+void refuse_capture(const char* op, const char* work, const Context* ctx) {
+  if (ctx == nullptr || !ctx->device.is_cuda() || ctx->stream == nullptr) return;
+  const gpu::DeviceGuard guard(ctx->device);
+  if (gpu::is_capturing(ctx->stream)) {
+    throw ValueError(op, "the stream is being captured, but ", work,
+                     " waits for the device; expected a call outside the graph.");
+  }
+}
+
 void check_result(const char* op, const Checker& check, const sparse::BsrView& out, int64_t room,
                   const std::optional<TensorView>& like, const Dims& values_shape) {
   check.output("out.offsets", out.offsets, DType::kInt32, {out.grid.rows + 1});
@@ -51,6 +80,19 @@ void check_result(const char* op, const Checker& check, const sparse::BsrView& o
                      like ? "room for them." : "a structure alone.");
   }
   if (out.values && like) check.output("out.values", *out.values, like->dtype, values_shape);
+}
+
+Dims check_operand(const char* op, const Checker& check, const Bsr& matrix, const char* name,
+                   const TensorView& x) {
+  const int64_t columns = matrix.grid_cols * matrix.block_cols;
+  check.input(name, x, matrix.dtype);
+  if (x.ndim() < 1 || x.ndim() > 2 || x.shape[0] != columns) {
+    throw ValueError(op, name, " has shape ", x.shape, ", but the matrix has ", columns,
+                     " columns; expected (", columns, ",) or (", columns, ", r).");
+  }
+  Dims shape = x.shape;
+  shape[0] = matrix.grid_rows * matrix.block_rows;
+  return shape;
 }
 
 Bsr stage_matrix(Frame& frame, const sparse::BsrView& matrix) {

@@ -26,10 +26,26 @@ int64_t check_blocks(const char* op, const Checker& check, const char* name, con
 /// `dtypes` are those that the values may have. Without them, a structure alone will do.
 Checker check_matrix(const char* op, const sparse::BsrView& matrix, std::optional<DTypeSet> dtypes);
 
+/// Checks two matrices, which must share their dtype and device.
+Checker check_matrices(const char* op, const sparse::BsrView& a, const sparse::BsrView& b,
+                       DTypeSet dtypes);
+
+/// Checks a matrix of float32 or float64 whose grid and blocks are square.
+Checker check_square_matrix(const char* op, const sparse::BsrView& matrix);
+
+/// For `work` that waits for the device, which a graph cannot hold. `ctx` may be null.
+void refuse_capture(const char* op, const char* work, const Context* ctx);
+
 /// Checks a matrix that is to be written. It must have values, of the same dtype, just if there are
 /// input values `like`.
 void check_result(const char* op, const Checker& check, const sparse::BsrView& out, int64_t room,
                   const std::optional<TensorView>& like, const Dims& values_shape);
+
+/// Checks a vector x, or several side by side, and returns the shape of matrix @ x.
+Dims check_operand(const char* op, const Checker& check, const Bsr& matrix, const char* name,
+                   const TensorView& x);
+
+inline int64_t width_of(const TensorView& x) { return x.ndim() == 2 ? x.shape[1] : 1; }
 
 inline const int32_t* index_input(Frame& frame, const TensorView& view) {
   return static_cast<const int32_t*>(frame.dense_input(view));

@@ -1,5 +1,5 @@
 rabbet_sources(
   HOST operands.cpp
   CPU gather_cpu.cpp
-  PORTABLE gather_cuda.cu
+  PORTABLE for_each_cuda.cu gather_cuda.cu
   PYTHON bind.cpp)

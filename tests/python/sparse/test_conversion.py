@@ -98,3 +98,50 @@ def test_public_meshes(framework, data_folder, name, triplets, blocks):
     matrix = sparse.from_triplets(*map(framework.put, (rows, cols, values)), grid)
     assert (len(rows), matrix.nnzb) == (triplets, blocks)
     assert_equals_csr(framework, matrix, scipy.sparse.coo_array((values, (rows, cols)), grid))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", ["coo", "csr", "bsr"])
+def test_from_torch(torch_device, layout):
+    entries = torch_device.put([[0, 0, 1, 2], [0, 0, 3, 4], [0, 0, 0, 0], [0, 0, 0, 0.0]])
+    blocks = (2, 2) if layout == "bsr" else None
+    tensor = entries.requires_grad_().to_sparse(
+        layout=getattr(torch, f"sparse_{layout}"), blocksize=blocks
+    )
+    matrix = sparse.from_torch(tensor)
+    assert matrix.block_shape == (blocks or (1, 1))
+    assert torch.equal(matrix.to_dense(), entries)
+    matrix.to_dense().square().sum().backward()
+    assert torch.equal(entries.grad, 2 * entries)
+
+
+def test_from_torch_refuses_the_rest():
+    for wrong in (torch.eye(2), np.eye(2), torch.eye(2).bool().to_sparse()):
+        with pytest.raises(TypeError, match="from_torch: tensor"):
+            sparse.from_torch(wrong)
+    for wrong in (torch.ones(2, 2, 2).to_sparse(), torch.eye(2).to_sparse(1)):
+        with pytest.raises(ValueError, match="expected two axes, both sparse"):
+            sparse.from_torch(wrong)
+
+
+@pytest.mark.parametrize("block_shape", [None, (2, 3)])
+def test_a_cupyx_matrix_stays_on_its_gpu(gpu, rng, block_shape):
+    cupyx = pytest.importorskip("cupyx.scipy.sparse")
+    entries = rng.normal(size=(8, 9)) * (rng.random((8, 9)) < 0.3)
+    matrix = sparse.from_scipy(cupyx.csr_matrix(scipy.sparse.csr_matrix(entries)), block_shape)
+    np.testing.assert_array_equal(matrix.to_dense().get(), entries)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "uint8", "uint16", "uint32", "uint64"])
+def test_indices_of_any_integer_dtype(framework, dtype):
+    index = framework.put(np.array([1, 0, 1, -1]).astype(dtype))
+    values = framework.put([1.0, 2, 3, 4])
+    for matrix in (
+        sparse.from_triplets(index, index, values, (2, 2)),
+        sparse.plan(index, index, (2, 2)).assemble(values),
+        sparse.plan_elements(index[:, None], 2).assemble(values),
+    ):
+        assert framework.get(matrix.to_dense()).tolist() == [[2, 0], [0, 4]]
+    if dtype.startswith("u"):
+        with pytest.raises(IndexError, match="triplet 3"):
+            sparse.plan(index, index, (2, 2), strict=True)

@@ -12,17 +12,10 @@ from hypothesis import strategies as st
 
 from backends import LAYOUTS, assert_same_bits
 from rabbet import sparse
+from systems import convection, free_sheet, held_by_penalties, matrix_of, random_system, tridiagonal
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 both_dtypes = pytest.mark.parametrize("dtype", ["float32", "float64"])
-
-
-def matrix_of(backend, entries, side=1, dtype="float64"):
-    blocks = scipy.sparse.coo_array(entries, dtype=float).tobsr((side, side))
-    nodes = len(blocks.indptr) - 1
-    rows = np.repeat(np.arange(nodes), np.diff(blocks.indptr))
-    indices = backend.put(rows), backend.put(blocks.indices)
-    return sparse.from_triplets(*indices, backend.put(blocks.data, dtype), (nodes, nodes))
 
 
 def solve(backend, entries, b, side=1, dtype="float64", x0=None, fixed=None, **options):
@@ -36,45 +29,11 @@ def solve(backend, entries, b, side=1, dtype="float64", x0=None, fixed=None, **o
     return result._replace(x=backend.get(result.x))
 
 
-def tridiagonal(size, diagonal=2.0):
-    return scipy.sparse.diags_array([-1.0, diagonal, -1.0], offsets=[-1, 0, 1], shape=(size, size))
-
-
-def free_sheet(rng, side=30):
-    """Springs between the neighbours of a square grid. Nothing holds it, so it is singular."""
-    along = scipy.sparse.diags_array([-1.0, 1.0], offsets=[0, 1], shape=(side - 1, side))
-    across = scipy.sparse.eye_array(side)
-    springs = scipy.sparse.vstack(
-        [scipy.sparse.kron(along, across), scipy.sparse.kron(across, along)]
-    )
-    return springs.T @ scipy.sparse.diags_array(rng.uniform(0.5, 2, springs.shape[0])) @ springs
-
-
-def held_by_penalties(penalty):
-    """51 nodes joined by springs, with the ends held at 0 and 1."""
-    matrix, b = tridiagonal(51).tolil(), np.zeros(51)
-    matrix[0, 0] = matrix[-1, -1] = 1 + penalty
-    b[-1] = penalty
-    return matrix, b
-
-
-def convection(size, skew=0.5):
-    diagonals = [-1 - skew, 2.0, -1 + skew]
-    return scipy.sparse.diags_array(diagonals, offsets=[-1, 0, 1], shape=(size, size))
-
-
 def gradient_of_b(backend, entries, grad, side=1, dtype="float64", **options):
     b = backend.put(np.zeros(len(grad)), dtype).requires_grad_()
     x = sparse.cg(matrix_of(backend, entries, side, dtype), b, **options).x
     x.backward(backend.put(grad, dtype))
     return backend.get(b.grad)
-
-
-def random_system(rng, size):
-    """Diagonally dominant, in numbers that float32 holds."""
-    dense = rng.integers(-3, 4, (size, size)) * (rng.random((size, size)) < 4 / max(size, 1))
-    dense = dense + dense.T
-    return dense + np.diag(2 * np.abs(dense).sum(1) + 1.0), rng.integers(1, 9, size) / 4
 
 
 @given(
@@ -368,7 +327,7 @@ ONES = np.ones(2)
         ({"A": sparse.from_scipy(scipy.sparse.eye_array(2, dtype=int))}, TypeError, "int64"),
         ({"A": sparse.from_triplets(*np.eye(2, dtype=int), None, (2, 2))}, ValueError, "alone"),
         ({"b": np.ones(2, np.float32)}, TypeError, "b has dtype float32; expected float64"),
-        ({"b": np.ones((2, 1))}, ValueError, r"b has shape \(2, 1\); expected \(2,\)"),
+        ({"b": np.ones((1, 2))}, ValueError, r"b has shape \(1, 2\).*expected \(2,\) or"),
         ({"x0": np.ones(3)}, ValueError, r"x0 has shape \(3,\)"),
         ({"fixed": np.array([0, 1])}, TypeError, "fixed has dtype int64; expected bool"),
         ({"fixed": np.array([True])}, ValueError, r"fixed has shape \(1,\)"),

@@ -53,27 +53,12 @@ size_t size_or_run(const TransposeBackwardArgs& args, const Context* ctx) {
   });
 }
 
-/// Checks x, and returns the shape of matrix @ x.
-Dims check_operand(const char* op, const Checker& check, const Bsr& matrix, const TensorView& x) {
-  const int64_t columns = matrix.grid_cols * matrix.block_cols;
-  check.input("x", x, matrix.dtype);
-  if (x.ndim() < 1 || x.ndim() > 2 || x.shape[0] != columns) {
-    throw ValueError(op, "x has shape ", x.shape, ", but the matrix has ", columns,
-                     " columns; expected (", columns, ",) or (", columns, ", r).");
-  }
-  Dims shape = x.shape;
-  shape[0] = matrix.grid_rows * matrix.block_rows;
-  return shape;
-}
-
-int64_t width_of(const TensorView& x) { return x.ndim() == 2 ? x.shape[1] : 1; }
-
 size_t size_or_run(const MultiplyArgs& args, const Context* ctx) {
   constexpr const char* kOp = "rabbet.sparse.BsrMatrix.__matmul__";
   const Checker check = check_matrix(kOp, args.matrix, kSparseValues);
   Frame frame(kOp, args.matrix.offsets.device, ctx);
   const Bsr matrix = stage_matrix(frame, args.matrix);
-  check.output("out", args.out, matrix.dtype, check_operand(kOp, check, matrix, args.x));
+  check.output("out", args.out, matrix.dtype, check_operand(kOp, check, matrix, "x", args.x));
 
   const BsrProductProblem problem{matrix, frame.dense_input(args.x), frame.dense_output(args.out),
                                   width_of(args.x),
@@ -88,7 +73,8 @@ size_t size_or_run(const MultiplyBackwardArgs& args, const Context* ctx) {
   const Checker check = check_matrix(kOp, args.matrix, kFloats);
   Frame frame(kOp, args.matrix.offsets.device, ctx);
   const Bsr matrix = stage_matrix(frame, args.matrix);
-  check.input("grad_out", args.grad_out, matrix.dtype, check_operand(kOp, check, matrix, args.x));
+  check.input("grad_out", args.grad_out, matrix.dtype,
+              check_operand(kOp, check, matrix, "x", args.x));
   if (args.grad_x) check.output("grad_x", *args.grad_x, matrix.dtype, args.x.shape);
 
   const int64_t width = width_of(args.x);

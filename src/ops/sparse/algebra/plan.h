@@ -39,7 +39,8 @@ struct BsrProductPlan {
     const int64_t line_sums_bytes = matrix.block_rows * sum_bytes;
     const int64_t fitting = kStagedBytes / (block_bytes + 4 + line_sums_bytes);
     staged = width < kWide && matrix.block_cols <= kLongestStagedLine && fitting >= 16;
-    tile_items = static_cast<int32_t>(staged ? fitting : larger(512 / matrix.block_cols, 4));
+    tile_items = static_cast<int32_t>(
+        staged ? fitting : larger(512 / larger<int64_t>(matrix.block_cols, 2), 4));
     // An array's copy is as misaligned as the array, so it needs up to 16 bytes more.
     const auto room_for = [&](int64_t bytes) {
       return static_cast<int32_t>(staged ? round_up(tile_items * bytes, 16) + 16 : 0);

@@ -5,6 +5,8 @@
 //          columns to shared memory, 16 bytes at a time whatever the block shape. A thread then
 //          multiplies one line of a block by x, and teams add up each row's products.
 //          The next tile's copy runs meanwhile.
+// wide     For 1 x 1 blocks and many columns of x. A team walks a whole tile, and each of its
+//          threads sums 16 bytes of every row of the result.
 // direct   For the rest: a team walks a row's blocks, for a few elements of the result.
 // join     Adds up, in order, the fragments of the rows that several tiles share.
 #include "cuda/scalar.cuh"
@@ -236,6 +238,71 @@ __global__ void __launch_bounds__(kThreads, kSide == 0 || sizeof(T) == 8 ? 4 : 5
   }
 }
 
+/// The rows of x and of the result must be multiples of 16 bytes, and aligned so.
+template <class T, class S>
+__global__ void __launch_bounds__(kThreads, 4)
+    wide_kernel(const __grid_constant__ BsrProductProblem problem) {
+  constexpr int kVector = 16 / sizeof(T);
+  constexpr int kBatch = 4;
+  using Vector = Pack<T, kVector>;
+  const Bsr& matrix = problem.matrix;
+  const int64_t vectors = problem.width / kVector;
+  const auto [index, member] = divide(global_thread(), vectors);
+  const Tile tile(problem, index, items_to_do(problem));
+  const Vector* x = static_cast<const Vector*>(problem.x) + member;
+  const int32_t* columns = matrix.columns + tile.first_block;
+  const T* values = static_cast<const T*>(matrix.values) + tile.first_block;
+  for (int32_t row = tile.first_row; row <= tile.last_row && row < matrix.grid_rows; ++row) {
+    const Tile::Fragment fragment = tile.fragment(matrix, row);
+    S sums[kVector] = {};
+#pragma unroll 1
+    for (int32_t first = fragment.begin; first < fragment.end; first += kBatch) {
+      Vector parts[kBatch];
+      S factors[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int32_t block = smaller(first + i, fragment.end - 1);
+        parts[i] = x[columns[block] * vectors];
+        factors[i] = static_cast<S>(values[block]);
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+#pragma unroll
+        for (int e = 0; e < kVector; ++e) {
+          if (first + i < fragment.end) sums[e] += factors[i] * static_cast<S>(parts[i].values[e]);
+        }
+      }
+    }
+    if (fragment.began_earlier || row == tile.last_row) {
+#pragma unroll
+      for (int e = 0; e < kVector; ++e) {
+        tile.deliver<T>(problem, row, fragment, problem.width, member * kVector + e, sums[e]);
+      }
+    } else {
+      Vector whole;
+#pragma unroll
+      for (int e = 0; e < kVector; ++e) whole.values[e] = static_cast<T>(sums[e]);
+      static_cast<Vector*>(problem.out)[row * vectors + member] = whole;
+    }
+  }
+}
+
+/// Returns false if the problem is not one for wide_kernel. direct_kernel sums in the same order.
+template <class T, class S>
+bool launch_wide(const BsrProductProblem& problem, const Queue& queue) {
+  if constexpr (!std::is_integral_v<T> && std::is_same_v<S, Sum<T>>) {
+    const int64_t row_bytes = problem.width * sizeof(T);
+    if (problem.matrix.block_rows * problem.matrix.block_cols == 1 && row_bytes % 16 == 0 &&
+        is_aligned(problem.x, 16) && is_aligned(problem.out, 16)) {
+      launch(wide_kernel<T, S>,
+             {ceil_div(problem.plan.most_tiles * (row_bytes / 16), kThreads), kThreads},
+             queue.stream, problem);
+      return true;
+    }
+  }
+  return false;
+}
+
 /// A thread of direct_kernel takes this many lines of a block, which share its loads of x.
 constexpr int kLines = 4;
 
@@ -403,7 +470,7 @@ void multiply_in(const BsrProductProblem& problem, const Queue& queue) {
       blocks = smaller<int64_t>(blocks, 2 * resident * queue.caps.sm_count);
     }
     launch(kernel, {blocks, kThreads, plan.shared_bytes}, queue.stream, problem);
-  } else {
+  } else if (!launch_wide<T, S>(problem, queue)) {
     const int team =
         problem.width < BsrProductPlan::kWide ? team_for(problem.matrix.block_cols) : 1;
     const int64_t slabs =

@@ -18,6 +18,8 @@ class Transposition {
 
   void run(const Queue& queue) const;
   [[nodiscard]] Bsr result() const;
+  /// The block of the matrix that each block of the result came from.
+  [[nodiscard]] const int32_t* sources() const { return structure_.sources; }
 
  private:
   Bsr matrix_;

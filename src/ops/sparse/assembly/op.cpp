@@ -1,5 +1,6 @@
 // Building a matrix: from triplets at once or by a plan, and the gradient of that.
 #include "ops/sparse/assembly/kernels.h"
+#include "ops/sparse/assembly/widening.h"
 #include "ops/sparse/operands.h"
 
 namespace rabbet::sparse {
@@ -7,7 +8,7 @@ namespace {
 
 using namespace detail;
 
-constexpr DTypeSet kIndices = DTypeSet(DType::kInt32) | DType::kInt64;
+constexpr DTypeSet kIndices = kSignedIntegers | kUnsignedIntegers;
 
 /// Checks the triplets' values, and returns the shape of those of a matrix with room for `room`.
 Dims check_values(const char* op, const Checker& check, const char* name, const TensorView& values,
@@ -85,10 +86,11 @@ Checker check_triplets(const char* op, const Triplets& triplets, Grid grid) {
   return check;
 }
 
-TripletFilter stage_triplets(Frame& frame, const Triplets& triplets, Grid grid) {
+TripletFilter stage_triplets(Frame& frame, IndexStaging& indices, const Triplets& triplets,
+                             Grid grid) {
   const int64_t n = triplets.rows.shape[0];
-  TripletFilter filter{frame.strided_input(triplets.rows),
-                       frame.strided_input(triplets.cols),
+  TripletFilter filter{indices.input(frame, triplets.rows),
+                       indices.input(frame, triplets.cols),
                        n,
                        grid.rows,
                        grid.cols,
@@ -131,7 +133,8 @@ size_t size_or_run(const FromTripletsArgs& args, const Context* ctx) {
   if (args.map) check_new_map(check, *args.map, n);
 
   Frame frame(kOp, args.triplets.rows.device, ctx);
-  TripletFilter filter = stage_triplets(frame, args.triplets, args.out.grid);
+  IndexStaging indices;
+  TripletFilter filter = stage_triplets(frame, indices, args.triplets, args.out.grid);
   const void* values = args.values ? frame.dense_input(*args.values) : nullptr;
   const DType dtype = args.values ? args.values->dtype : DType::kFloat32;
   if (args.prune_zeros) {
@@ -143,6 +146,7 @@ size_t size_or_run(const FromTripletsArgs& args, const Context* ctx) {
       stage_structure(frame, filter, args.out, args.map, args.triplets.first_outside);
   void* out = optional_output(frame, args.out.values);
   return frame.run([&](const Queue& queue) {
+    indices.run(queue);
     RABBET_KERNEL(queue.caps, build_structure)(structure, queue);
     if (!args.values) return;
     RABBET_KERNEL(queue.caps, sum_blocks)(
@@ -165,11 +169,14 @@ size_t size_or_run(const PlanArgs& args, const Context* ctx) {
   check_new_map(check, args.map, n);
 
   Frame frame(kOp, args.triplets.rows.device, ctx);
+  IndexStaging indices;
   const StructureProblem structure =
-      stage_structure(frame, stage_triplets(frame, args.triplets, args.out.grid), args.out,
+      stage_structure(frame, stage_triplets(frame, indices, args.triplets, args.out.grid), args.out,
                       args.map, args.triplets.first_outside);
-  return frame.run(
-      [&](const Queue& queue) { RABBET_KERNEL(queue.caps, build_structure)(structure, queue); });
+  return frame.run([&](const Queue& queue) {
+    indices.run(queue);
+    RABBET_KERNEL(queue.caps, build_structure)(structure, queue);
+  });
 }
 
 size_t size_or_run(const PlanElementsArgs& args, const Context* ctx) {
@@ -188,12 +195,15 @@ size_t size_or_run(const PlanElementsArgs& args, const Context* ctx) {
   check_new_map(check, args.map, n);
 
   Frame frame(kOp, args.cells.device, ctx);
-  const Strided cells = frame.strided_input(args.cells);
+  IndexStaging indices;
+  const Strided cells = indices.input(frame, args.cells);
   TripletFilter filter{cells, cells, n, grid.rows, grid.cols, n};
   filter.element_nodes = k;
   const StructureProblem structure = stage_structure(frame, filter, args.out, args.map, {});
-  return frame.run(
-      [&](const Queue& queue) { RABBET_KERNEL(queue.caps, build_structure)(structure, queue); });
+  return frame.run([&](const Queue& queue) {
+    indices.run(queue);
+    RABBET_KERNEL(queue.caps, build_structure)(structure, queue);
+  });
 }
 
 size_t size_or_run(const AssembleArgs& args, const Context* ctx) {

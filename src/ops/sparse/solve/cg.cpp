@@ -1,7 +1,6 @@
 #include "ops/sparse/solve/cg.h"
 
 #include <cmath>
-#include <limits>
 #include <utility>
 
 namespace rabbet::detail {
@@ -16,55 +15,26 @@ constexpr int64_t kStepsToNextLook = 32;
 /// After this many steps, and each time that they double, a run must have helped since the last
 /// time. If it has not, the host asks whether asymmetry is the cause.
 constexpr int64_t kStepsToFirstReview = 256;
-/// Work has helped if it leaves less than this share of the residual.
-constexpr double kHelpfulShare = 0.9;
+/// What stands for kHelpfulShare once a run has broken down.
 constexpr double kHelpfulShareAtBreakdown = 0.01;
-
-/// Rounding x alone leaves a backward error of up to this many times the precision.
-constexpr double kRoundingErrors = 16;
 
 }  // namespace
 
 ConjugateGradients::ConjugateGradients(Frame& frame, LinearSystem& system,
                                        const sparse::CgOptions& options)
-    : system_(system),
-      problem_(system.problem),
-      options_(options),
-      maxiter_(options.maxiter.value_or(10 * problem_.size())),
-      step_plan_(frame, problem_.matrix, 1),
-      origin_(system.take_vector(frame)),
-      candidate_(system.take_vector(frame)) {
+    : Solver(frame, system, options), origin_(system.take_vector(frame)) {
+  problem_.preconditions_apart = preconditions_apart();
   for (void** vector : {&problem_.corrections[0], &problem_.corrections[1], &problem_.r,
                         &problem_.next_r, &problem_.z, &problem_.p, &problem_.q}) {
     *vector = system.take_vector(frame);
   }
-  if (options.preconditioner == sparse::Preconditioner::kBlockJacobi) {
+  if (uses_block_jacobi()) {
     const Bsr& matrix = problem_.matrix;
     problem_.inverses = frame.take_rows(matrix.dtype, problem_.size(), matrix.block_rows, 1).data;
     problem_.elimination = frame.take<double>(problem_.size() * matrix.block_rows);
   }
 }
 
-sparse::CgResult ConjugateGradients::solve(const void* x0, void* x, const Queue& queue) {
-  if (problem_.size() == 0) return result_;
-  x_ = x;
-  system_.start(queue);
-  system_.run(Pass::kKeepFixed, x0, x);
-  result_.residual = result_.b_norm = system_.true_residual(x);
-  if (result_.b_norm == 0) return result_;
-  if (x0 != nullptr) {
-    system_.copy_vector(x, x0);
-    result_.residual = system_.true_residual(x);
-  }
-  bound_ = larger(options_.rtol * result_.b_norm, options_.atol);
-  const bool finite = std::isfinite(result_.b_norm) && std::isfinite(result_.residual);
-  result_.stop = finite ? meet_bound() : CgStop::kBreakdown;
-  if (result_.stop == CgStop::kConverged) result_.stop = meet_bound_despite_penalties();
-  result_.converged = result_.stop == CgStop::kConverged;
-  return result_;
-}
-
-/// On success, the system's residual is that of x_.
 CgStop ConjugateGradients::meet_bound() {
   bool broke_down = false;
   for (int runs = 0; result_.residual > bound_; ++runs) {
@@ -97,37 +67,17 @@ CgStop ConjugateGradients::meet_bound() {
   return CgStop::kConverged;
 }
 
-/// A penalty of 1e12 in one equation makes |b| so large that the bound is met while the other
-/// equations are still unsolved. The backward error shows that, when it has fewer than half of the
-/// digits that rtol asks for. The solve then goes on until it has them all.
-CgStop ConjugateGradients::meet_bound_despite_penalties() {
-  if (result_.residual <= options_.atol) return CgStop::kConverged;
-  const double wanted = larger(options_.rtol, system_.precision());
-  BackwardError error = system_.backward_error(x_);
-  const auto acceptable = [&] {
-    return !(error.share > std::sqrt(wanted)) || result_.residual <= options_.atol;
-  };
-  if (acceptable()) return CgStop::kConverged;
-
-  while (result_.iterations < maxiter_ && result_.residual > options_.atol) {
-    const double target = larger(smaller(wanted * error.unit_residual, bound_), options_.atol);
-    const Run run = recur(target, false);
-    if (run.unsymmetric) return CgStop::kNotSymmetric;
-    const double residual = try_correction(run.state.latest);
-    const BackwardError next = system_.backward_error(candidate_);
-    if (!(residual <= bound_ && next.share < kHelpfulShare * error.share)) break;
-    keep_candidate(residual);
-    error = next;
-    if (error.share <= larger(wanted, kRoundingErrors * system_.precision())) break;
-  }
-  return acceptable() ? CgStop::kConverged : CgStop::kPenalties;
+std::optional<double> ConjugateGradients::try_run(double target) {
+  const Run run = recur(target, false);
+  if (run.unsymmetric) return {};
+  return try_correction(run.state.latest);
 }
 
 /// One run from x_, whose residual the system must hold, until the recurrence's own residual is at
 /// most `target`. If it `keeps_records`, x_ is replaced on the way by any that is better.
 ConjugateGradients::Run ConjugateGradients::recur(double target, bool keeps_records) {
   const double norm = result_.residual;
-  problem_.scale = std::ldexp(1.0, std::ilogb(larger(norm, std::numeric_limits<double>::min())));
+  problem_.scale = residual_scale();
   problem_.inverse_scale = 1 / problem_.scale;
   // Past the square of the precision, a run would only make its vectors underflow.
   const double least = norm / problem_.scale * system_.precision() * system_.precision();
@@ -137,6 +87,10 @@ ConjugateGradients::Run ConjugateGradients::recur(double target, bool keeps_reco
   kept_gain_ = 0;
   system_.copy_vector(origin_, x_);
   system_.run(Pass::kStart);
+  if (preconditions_apart()) {
+    precondition_apart(problem_.r, problem_.z);
+    system_.run(Pass::kAim);
+  }
 
   const int64_t most_steps = maxiter_ - result_.iterations;
   int64_t next_review = kStepsToFirstReview;
@@ -163,14 +117,16 @@ ConjugateGradients::Run ConjugateGradients::recur(double target, bool keeps_reco
 }
 
 void ConjugateGradients::take_steps(int64_t steps) {
-  const Queue& queue = system_.queue();
   for (; steps > 0; --steps) {
     interruption_.throw_if_requested();
-    RABBET_KERNEL(queue.caps, multiply)({problem_.matrix, problem_.p, problem_.q, 1, step_plan_,
-                                         std::exchange(stepped_, true), &problem_.state->stopped},
-                                        queue);
+    multiply(problem_.p, problem_.q, &problem_.state->stopped);
     system_.run(Pass::kCurvature);
     system_.run(Pass::kMove);
+    if (preconditions_apart()) {
+      if (system_.state().stopped != 0) return;
+      precondition_apart(problem_.next_r, problem_.z);
+      system_.run(Pass::kWeigh);
+    }
     system_.run(Pass::kTurn);
     std::swap(problem_.r, problem_.next_r);
   }
@@ -191,11 +147,6 @@ double ConjugateGradients::try_correction(int32_t vector) {
   system_.copy_vector(candidate_, origin_);
   system_.run(Pass::kCorrect, problem_.corrections[vector], candidate_);
   return system_.true_residual(candidate_);
-}
-
-void ConjugateGradients::keep_candidate(double residual) {
-  system_.copy_vector(x_, candidate_);
-  result_.residual = residual;
 }
 
 /// Keeps the record if its true residual is the best so far, and lets the recurrence replace it.

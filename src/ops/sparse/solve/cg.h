@@ -4,18 +4,13 @@
 
 #include <cstdint>
 
-#include "core/interrupt.h"
-#include "ops/sparse/solve/system.h"
-#include "rabbet/sparse.h"
+#include "ops/sparse/solve/solver.h"
 
 namespace rabbet::detail {
 
-class ConjugateGradients {
+class ConjugateGradients final : public Solver {
  public:
   ConjugateGradients(Frame& frame, LinearSystem& system, const sparse::CgOptions& options);
-
-  /// For use inside Frame::run, once. x0 may be null.
-  sparse::CgResult solve(const void* x0, void* x, const Queue& queue);
 
  private:
   /// How a run ended.
@@ -24,32 +19,19 @@ class ConjugateGradients {
     bool unsymmetric;  ///< It failed, and the matrix is not symmetric.
   };
 
-  sparse::CgStop meet_bound();
-  sparse::CgStop meet_bound_despite_penalties();
+  sparse::CgStop meet_bound() override;
+  std::optional<double> try_run(double target) override;
 
   Run recur(double target, bool keeps_records);
   void take_steps(int64_t steps);
   bool asymmetry_harms(const SolveState& state);
 
   double try_correction(int32_t vector);
-  void keep_candidate(double residual);
   void see_record(const Record& record);
   bool error_has_fallen(const Run& run, double residual);
 
-  LinearSystem& system_;
-  SolveProblem& problem_;
-  const sparse::CgOptions& options_;
-  int64_t maxiter_;
-  BsrProductPlan step_plan_;
-  void* origin_;     ///< The x that the present run corrects.
-  void* candidate_;  ///< That x with a correction, while it is being judged.
-  Interruption interruption_;
-
-  void* x_ = nullptr;  ///< The best so far, whose residual is in result_.
-  sparse::CgResult result_;
-  double bound_ = 0;
+  void* origin_;          ///< The x that the present run corrects.
   double kept_gain_ = 0;  ///< SolveState::gain at the step of the present run that x_ is from.
-  bool stepped_ = false;
 };
 
 }  // namespace rabbet::detail

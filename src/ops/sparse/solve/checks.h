@@ -42,7 +42,9 @@ class CheckPass : VectorPass<T> {
     } else if constexpr (kPass == Pass::kResidual) {
       add_to_norm(s.residual[i] = fixed ? 0 : at(s.b, i) - s.residual[i], sums);
     } else if constexpr (kPass == Pass::kBackwardError) {
-      const double stiffness = fixed ? 0 : diagonal(i / s.matrix.block_rows, line);
+      const double stiffness = fixed                    ? 0
+                               : s.stiffness != nullptr ? s.stiffness[i]
+                                                        : diagonal(i / s.matrix.block_rows, line);
       const auto scaled = [&](double value) { return stiffness > 0 ? value / stiffness : 0; };
       add_to_norm(scaled(s.residual[i]), sums);
       add_to_norm(scaled(magnitude(at(s.b, i))) + magnitude(at(s.from, i)), sums + kNormSums);

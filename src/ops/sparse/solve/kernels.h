@@ -23,6 +23,8 @@ enum class Pass : uint8_t {
   kCurvature,
   kMove,
   kTurn,
+  kAim,
+  kWeigh,
   kOverlap,
   kCorrect
 };
@@ -68,7 +70,8 @@ struct SolveProblem {
   void* to;              ///< The vector that it writes.
   double* residual;      ///< A x, which kResidual replaces with b - A x.
   SolveState* state;
-  double* parts;  ///< [kMostSums, kMostParts]
+  double* parts;            ///< [kMostSums, kMostParts]
+  const double* stiffness;  ///< Null, or what stands for the diagonal in kBackwardError.
 
   void* inverses;       ///< The inverses of the diagonal blocks; null without a preconditioner.
   double* elimination;  ///< Scratch for working them out.
@@ -80,6 +83,7 @@ struct SolveProblem {
   void* z;       ///< The preconditioned r.
   void* p;       ///< The direction of the next step.
   void* q;       ///< A p.
+  bool preconditions_apart;  ///< The host has z worked out from r, between the passes.
   double scale;
   double inverse_scale;
   double target;      ///< A run ends when r . r is at most this.
@@ -105,8 +109,6 @@ struct VectorPass {
 RABBET_DECLARE_KERNELS(
     /// Clears the state, and makes the preconditioner if there is one. It comes before any pass.
     void prepare_solve(const SolveProblem& problem, const Queue& queue);
-    void run_pass(Pass pass, const SolveProblem& problem, const Queue& queue);
-    /// Waits for the device.
-    SolveState read_state(const SolveProblem& problem, const Queue& queue);)
+    void run_pass(Pass pass, const SolveProblem& problem, const Queue& queue);)
 
 }  // namespace rabbet::detail

@@ -8,6 +8,8 @@
 //   kCurvature  p . A p, and from it the length of the step
 //   kMove       the next d, r and z
 //   kTurn       the next p
+//   kAim        after kStart, with a preconditioner that runs apart: p and r . z from its z
+//   kWeigh      likewise after kMove: ends the step with that z
 //   kOverlap    the sum of z times the r before it, which is 0 for a symmetric matrix
 //   kCorrect    to += scale * from, where `from` is a correction
 #pragma once
@@ -24,9 +26,11 @@ inline constexpr double kRebound = 256;
 template <class T, Pass kPass>
 class RecurrencePass : VectorPass<T> {
  public:
-  static constexpr int kSums = kPass == Pass::kStart || kPass == Pass::kMove          ? 2
-                               : kPass == Pass::kCurvature || kPass == Pass::kOverlap ? 1
-                                                                                      : 0;
+  static constexpr int kSums =
+      kPass == Pass::kStart || kPass == Pass::kMove || kPass == Pass::kAim || kPass == Pass::kWeigh
+          ? 2
+      : kPass == Pass::kCurvature || kPass == Pass::kOverlap ? 1
+                                                             : 0;
   /// Whether it belongs to a step, and so is left out once the recurrence has ended.
   static constexpr bool kInStep =
       kPass == Pass::kCurvature || kPass == Pass::kMove || kPass == Pass::kTurn;
@@ -57,6 +61,12 @@ class RecurrencePass : VectorPass<T> {
       at(next_, i) = d;
     } else if constexpr (kPass == Pass::kTurn) {
       at(s.p, i) = at(s.z, i) + factor_ * at(s.p, i);
+    } else if constexpr (kPass == Pass::kAim || kPass == Pass::kWeigh) {
+      const double r = at(kPass == Pass::kAim ? s.r : s.next_r, i);
+      const T z = s.is_fixed(i) ? 0 : at(s.z, i);
+      at(kPass == Pass::kAim ? s.p : s.z, i) = z;
+      sums[0] += r * r;
+      sums[1] += r * z;
     } else if constexpr (kPass == Pass::kOverlap) {
       sums[0] += static_cast<double>(at(s.z, i)) * at(s.next_r, i);
     } else if (!s.is_fixed(i)) {
@@ -78,6 +88,12 @@ class RecurrencePass : VectorPass<T> {
         state.stopped = SolveState::kBrokeDown;
       }
     } else if constexpr (kPass == Pass::kMove) {
+      // The last step needs no z.
+      if (!problem_.preconditions_apart || sums[0] <= problem_.target)
+        finish_move(sums[0], sums[1]);
+    } else if constexpr (kPass == Pass::kAim) {
+      state.r_dot_z = sums[1];
+    } else if constexpr (kPass == Pass::kWeigh) {
       finish_move(sums[0], sums[1]);
     } else if constexpr (kPass == Pass::kOverlap) {
       state.totals[0] = sums[0];

@@ -58,8 +58,4 @@ void run_pass(Pass pass, const SolveProblem& problem, const Queue& /*queue*/) {
   visit_pass(problem.matrix.dtype, pass, [&]<class Work>(Work*) { run<Work>(problem); });
 }
 
-SolveState read_state(const SolveProblem& problem, const Queue& /*queue*/) {
-  return *problem.state;
-}
-
 }  // namespace rabbet::detail::RABBET_TARGET

@@ -1,9 +1,9 @@
 // The passes of a solve on the GPU. Each thread block leaves its part of a sum in memory, and the
 // last one to end adds the parts in a fixed order.
 #include "cuda/scalar.cuh"
+#include "ops/sparse/block_sum.cuh"
 #include "ops/sparse/solve/block_jacobi.h"
 #include "ops/sparse/solve/passes.h"
-#include "ops/sparse/warp.cuh"
 
 namespace rabbet::detail::gpu {
 namespace {
@@ -11,22 +11,6 @@ namespace {
 /// The thread blocks of a step's pass that fit on an SM. No grid is larger than that allows, since
 /// each thread block adds a part to be summed. The rarer passes may use more registers.
 constexpr int kResident = 5;
-
-/// Leaves the totals in thread 0.
-template <int kSums>
-__device__ __forceinline__ void sum_over_block(double* sums) {
-  constexpr int kWarps = kThreads / kWarpSize;
-  __shared__ double of_warp[kSums][kWarps];
-#pragma unroll
-  for (int s = 0; s < kSums; ++s) {
-    sums[s] = sum_over_team(sums[s], kWarpSize);
-    if (threadIdx.x % kWarpSize == 0) of_warp[s][threadIdx.x / kWarpSize] = sums[s];
-  }
-  __syncthreads();
-  if (threadIdx.x >= kWarpSize) return;
-#pragma unroll
-  for (int s = 0; s < kSums; ++s) sums[s] = sum_over_team(of_warp[s][threadIdx.x % kWarps], kWarps);
-}
 
 template <class Work>
 __global__ void __launch_bounds__(kThreads, Work::kInStep ? kResident : 3)
@@ -101,15 +85,6 @@ void run_pass(Pass pass, const SolveProblem& problem, const Queue& queue) {
       kThreads};
   visit_pass(problem.matrix.dtype, pass,
              [&]<class Work>(Work*) { launch(pass_kernel<Work>, grid, queue.stream, problem); });
-}
-
-SolveState read_state(const SolveProblem& problem, const Queue& queue) {
-  const auto stream = static_cast<cudaStream_t>(queue.stream);
-  SolveState state;
-  check_cuda(cudaMemcpyAsync(&state, problem.state, sizeof(state), cudaMemcpyDeviceToHost, stream),
-             "copy to the host");
-  check_cuda(cudaStreamSynchronize(stream), "wait for a stream");
-  return state;
 }
 
 }  // namespace rabbet::detail::gpu

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/copy.h"
+#include "ops/sparse/for_each.h"
 #include "ops/sparse/solve/checks.h"
 
 namespace rabbet::detail {
@@ -18,11 +19,9 @@ double norm_of(const SolveState& state, int64_t index) {
 
 }  // namespace
 
-LinearSystem::LinearSystem(Frame& frame, const Bsr& matrix, const void* b,
-                           const std::optional<TensorView>& fixed)
+LinearSystem::LinearSystem(Frame& frame, const Bsr& matrix, const std::optional<TensorView>& fixed)
     : residual_plan_(frame, matrix, 1, true) {
   problem.matrix = matrix;
-  problem.b = b;
   if (fixed) problem.fixed = static_cast<const uint8_t*>(frame.dense_input(*fixed));
   problem.residual = frame.take<double>(problem.size());
   problem.state = frame.take<SolveState>(1);
@@ -76,8 +75,6 @@ void LinearSystem::copy_vector(void* to, const void* from) const {
   copy({to, dtype, {problem.size()}}, {from, dtype, {problem.size()}}, queue_);
 }
 
-SolveState LinearSystem::state() const {
-  return RABBET_KERNEL(queue_.caps, read_state)(problem, queue_);
-}
+SolveState LinearSystem::state() const { return read_back(queue_, problem.state, 1)[0]; }
 
 }  // namespace rabbet::detail

@@ -22,8 +22,7 @@ struct BackwardError {
 /// Every function that returns a number or a verdict waits for the device.
 class LinearSystem {
  public:
-  LinearSystem(Frame& frame, const Bsr& matrix, const void* b,
-               const std::optional<TensorView>& fixed);
+  LinearSystem(Frame& frame, const Bsr& matrix, const std::optional<TensorView>& fixed);
 
   /// Scratch for one vector of the matrix's dtype.
   void* take_vector(Frame& frame) const;

@@ -1,0 +1,4 @@
+rabbet_sources(
+  HOST product.cpp product_host.cpp sums.cpp
+  PORTABLE arithmetic_cuda.cu
+  PYTHON bind.cpp)
