@@ -8,6 +8,7 @@ import scipy.sparse
 import scipy.sparse.linalg
 import torch
 
+import solving
 from machine import Machine
 from rabbet import sparse
 from timing import Result, Timing, wall
@@ -15,9 +16,8 @@ from timing import Result, Timing, wall
 
 def hexahedral_mesh(side: int, device: str) -> tuple[torch.Tensor, int]:
     """Returns the mesh's cells and its number of nodes."""
-    node = torch.arange((side + 1) ** 3, dtype=torch.int32, device=device).view((side + 1,) * 3)
-    corners = [node[i : side + i, j : side + j, k : side + k] for i, j, k in np.ndindex(2, 2, 2)]
-    return torch.stack(corners, -1).view(-1, 8), node.numel()
+    cells, points = solving.box((side, side, side), device)
+    return cells, len(points)
 
 
 def triplets_of(cells: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -78,8 +78,7 @@ def peer_of(machine: Machine, matrix: sparse.BsrMatrix) -> tuple[str, Any]:
         return "SciPy", matrix.to_scipy().tocsr() if scalars else matrix.to_scipy()
     if not scalars:
         return "cuSPARSE", matrix.to_torch()
-    parts = matrix.offsets, matrix.columns, matrix.to_torch().values().ravel()
-    return "cuSPARSE", torch.sparse_csr_tensor(*parts, matrix.shape, check_invariants=False)
+    return "cuSPARSE", solving.as_csr(matrix)
 
 
 def product(machine: Machine, name: str, matrix: sparse.BsrMatrix) -> Result:
@@ -192,3 +191,4 @@ def results(machine: Machine) -> Iterator[Result]:
     values = torch.randn(64 * len(cells), 3, 3, device=device)
     name = f"ten times the mesh, {len(values):,}"
     yield assembly(machine, name, (*triplets_of(cells), values), nodes, with_peers=False)
+    yield from solving.results(machine)
