@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "harness.h"
+#include "ops/quant/quantize/plan.h"
 #include "rabbet/quant.h"
 
 namespace rabbet::test {
@@ -83,6 +85,42 @@ TEST_P(Quantizers, AResidualNeedsATotal) {
   const TensorView x = put(std::vector<float>{1, 2});
   const quant::RmsNormQuantizeArgs args{x, x, poisoned<int8_t>({2}), poisoned<float>({1}), 0, x};
   EXPECT_THROW((void)quant::rms_norm_quantize_workspace(args), ValueError);
+}
+
+void expect_a_sound_plan(const detail::QuantizeProblem& problem, bool hopper) {
+  const auto plan = plan_quantize(problem, {.cuda = true, .hopper = hopper, .sm_count = 132});
+  const int64_t k = problem.x.length;
+  SCOPED_TRACE(testing::Message() << problem.x.count << " x " << k);
+  const int values = plan.rounds * plan.width;
+  EXPECT_LE(values, detail::kHeldValues);
+  EXPECT_GE(plan.spans * plan.team * values, k);
+  EXPECT_GE(plan.blocks * plan.block_threads, problem.x.count * plan.spans * plan.team);
+  EXPECT_LE(plan.block_threads, detail::kLargestTeam);
+  EXPECT_EQ(plan.block_threads % 32, 0);
+  EXPECT_TRUE(plan.team > 32 ? plan.team == plan.block_threads
+                             : std::has_single_bit<unsigned>(plan.team));
+  EXPECT_EQ(plan.team % plan.group, 0);
+  EXPECT_TRUE(problem.block == quant::Block::kRow || plan.group * values == detail::kBlockSide);
+  EXPECT_TRUE(plan.cluster == 1 || (hopper && plan.team > 32 && plan.spans == plan.cluster));
+  // Shorter rows are given no scratch memory for a second launch.
+  EXPECT_TRUE(plan.holds_row || k > detail::kLongestHeldRow);
+}
+
+TEST(QuantizePlan, HoldsEveryValueInBlocksThatCanBeLaunched) {
+  float scale = 0;
+  for (const int64_t rows : {1, 16, 100, 9000}) {
+    for (int64_t edge = 8; edge <= 1 << 19; edge *= 2) {
+      for (const int64_t k : {edge - 1, edge, edge + 4, edge + 8}) {
+        detail::QuantizeProblem problem{.x = {nullptr, DType::kBFloat16, rows, k, 2 * k},
+                                        .formula = detail::Formula::kRmsNorm,
+                                        .scales = &scale};
+        for (const auto block : {quant::Block::kRow, quant::Block::k1x128}) {
+          problem.block = block;
+          for (const bool hopper : {false, true}) expect_a_sound_plan(problem, hopper);
+        }
+      }
+    }
+  }
 }
 
 }  // namespace
