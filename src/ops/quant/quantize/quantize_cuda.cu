@@ -17,8 +17,8 @@ using quant::Block;
 /// A row's extent is found and used in one launch, or is handed from one to the next.
 enum class Pass : uint8_t { kOnly, kMeasure, kWrite };
 
-/// Division by a computed scale, which keeps the quotients finite and in range. The steps are those
-/// of the GPU's correctly rounded division, with the divisor's share and the range check done once.
+/// Division of finite values by a scale that suits(), with quotients far inside float32's range.
+/// The steps are those of the GPU's correctly rounded division, with the divisor's share done once.
 struct Divider {
   float scale;
   float inverse;
@@ -118,17 +118,21 @@ __device__ __forceinline__ void quantize_share(const QuantizeProblem& problem,
     index = blockIdx.x;
   }
   const RowQuantizer quantizer = problem.quantizer(index, extent, place.records);
-  const bool is_in_range = problem.scales != nullptr && problem.zero_points == nullptr &&
-                           Divider::suits(quantizer.scale);
-  if (is_in_range) {
-    const Divider divided(quantizer.scale);
+  const bool divides_quickly = Divider::suits(quantizer.scale);
+  const Divider divided(quantizer.scale);
+  if (divides_quickly && problem.scales != nullptr) {
     share.for_each([&](float& value) { value = divided(value); });
+  } else if (divides_quickly) {
+    // A given scale does not bound the values. Those past this limit saturate all the same.
+    const float limit = 0x1p30F * quantizer.scale;
+    share.for_each([&](float& value) { value = divided(smaller(larger(value, -limit), limit)); });
   } else {
     share.for_each([&](float& value) { value /= quantizer.scale; });
   }
   if (problem.q.dtype != DType::kInt8) {
     share.write(problem.q, [](float low, float high) { return to_float8_pair(low, high); });
-  } else if (is_in_range) {
+  } else if (divides_quickly && problem.scales != nullptr && problem.zero_points == nullptr) {
+    // These quotients need no clamping.
     share.write(problem.q, [](float low, float high) {
       return low_bytes(__float_as_uint(low + kRounder), __float_as_uint(high + kRounder));
     });

@@ -117,7 +117,7 @@ class Share {
 
   __device__ void multiply(const Rows& rows) {
     visit_one_of(Factors(), rows.dtype, [&]<class T>(T) {
-      // Packs of floats need four registers in a row, and two such groups are all that fit.
+      // Floats need neighbouring registers, of which fewer are free.
       load<T, sizeof(T) == 4 ? 8 : 16>({&rows}, [&](int i, const Words<T>* words) {
         for_each_in(
             i, [&](float& value, int j) { value *= static_cast<float>(unpack<T>(words[0], j)); });
@@ -159,11 +159,18 @@ class Share {
                                      TypeList<BFloat16, Float16, float>>;
   using Types = std::conditional_t<kWidth == 8, TypeList<BFloat16, Float16>, Factors>;
 
+  /// Eight floats of a weight. Wider loads would need four free registers in a row, and spill.
+  struct Pairs {
+    float2 values[4];
+  };
+
   /// A pack as it arrives. The compiler would take one of 16-bit values apart at once, and so wait
   /// for each load before it starts the next.
   template <class T>
   using Words =
-      std::conditional_t<kWidth == 1, Pack<T, 1>, Pack<uint32_t, (kWidth * sizeof(T) + 3) / 4>>;
+      std::conditional_t<kWidth == 1, Pack<T, 1>,
+                         std::conditional_t<kWidth * sizeof(T) == 32, Pairs,
+                                            Pack<uint32_t, (kWidth * sizeof(T) + 3) / 4>>>;
 
   template <class T>
   __device__ static Compute<T> unpack(Words<T> words, int j) {
