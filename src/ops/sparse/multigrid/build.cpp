@@ -25,6 +25,8 @@ constexpr int kLanczosSteps = 10;
 /// Flat hexahedra have false connections with a quarter of the true ones' strength, and cubes have
 /// true ones with half.
 constexpr float kStrongShare = 0.4F;
+/// With several modes, the aggregates of the coarser levels must be larger to keep them sparse.
+constexpr float kStrongShareOfCoarseBlocks = 0.2F;
 /// Over the largest eigenvalue. It is a little more than the usual 4/3, since leaving out the weak
 /// connections lowers that eigenvalue.
 constexpr double kDamping = 1.5;
@@ -193,6 +195,7 @@ class Builder {
   /// Returns the strength of each block.
   Owned<float> list_neighbours(int32_t* neighbours) {
     const int64_t nodes = matrix_.grid_rows;
+    const bool is_coarse_blocks = hierarchy_.levels.size() > 1 && mode_count_ > 1;
     const Owned<double> inverse_norms = memory_.take<double>(nodes);
     const Owned<float> strongest = memory_.take<float>(nodes);
     Owned<float> strengths = memory_.take<float>(matrix_.room);
@@ -203,9 +206,10 @@ class Builder {
              MeasureStrength{level().matrix, rows_.get(), modes_.get(), mode_count_, modes_used_,
                              inverse_norms.get(), strengths.get()});
     for_each(queue_, nodes, 1, FindStrongest{matrix_.offsets, strengths.get(), strongest.get()});
-    for_each(queue_, matrix_.room, 1,
-             ListNeighbours{rows_.get(), matrix_.columns, strengths.get(), strongest.get(),
-                            kStrongShare, neighbours});
+    for_each(
+        queue_, matrix_.room, 1,
+        ListNeighbours{rows_.get(), matrix_.columns, strengths.get(), strongest.get(),
+                       is_coarse_blocks ? kStrongShareOfCoarseBlocks : kStrongShare, neighbours});
     return strengths;
   }
 

@@ -1,6 +1,5 @@
 #include "ops/sparse/multigrid/cycle.h"
 
-#include <array>
 #include <cmath>
 #include <numbers>
 #include <utility>
@@ -15,16 +14,19 @@ bool is_worth_fusing(const Bsr& matrix) {
   return matrix.block_cols > 1 || matrix.room < 15'000'000;
 }
 
-constexpr int kSteps = 2;  ///< Of the smoother, before the coarser levels and again after them.
-/// The smoother damps the eigenvalues between these shares of the estimate of the largest. It
-/// amplifies none below their sum, which is the margin for an estimate that is too low.
-constexpr double kLowestShare = 0.15;
-constexpr double kHighestShare = 1.05;
+/// The steps of the smoother, before the coarser levels and again after them. For scalars, a second
+/// one costs more time than it saves.
+int steps_of(const Level& level) { return level.matrix.block_rows > 1 ? 2 : 1; }
 
-/// The length of a step of the smoother: 1 over a root of the Chebyshev polynomial on that range.
+/// The length of such a step: 1 over a root of Chebyshev's polynomial on the eigenvalues that are
+/// to be damped. It amplifies none below the sum of that range's ends, which leaves room for an
+/// estimate of the largest that is too low.
 float step_length(const Level& level, int step) {
-  const double wave = std::cos(std::numbers::pi * (step + 0.5) / kSteps);
-  const double share = (kHighestShare + kLowestShare + (kHighestShare - kLowestShare) * wave) / 2;
+  constexpr double kHighest = 1.05;
+  const int steps = steps_of(level);
+  const double lowest = 0.3 / steps;
+  const double wave = std::cos(std::numbers::pi * (step + 0.5) / steps);
+  const double share = (kHighest + lowest + (kHighest - lowest) * wave) / 2;
   return static_cast<float>(1 / (share * level.largest_eigenvalue));
 }
 
@@ -78,7 +80,7 @@ void Cycle::solve(size_t depth, const Queue& queue) {
                     ApplyInverse{level.inverse.get(), level.size(), stage.b, stage.x});
   }
   const auto smooth = [&](int first_step) {
-    for (int step = first_step; step < kSteps; ++step) {
+    for (int step = first_step; step < steps_of(level); ++step) {
       stage.multiply(stage.x, {stage.y, stage.x, step_length(level, step), stage.b}, queue);
       std::swap(stage.x, stage.y);
     }
