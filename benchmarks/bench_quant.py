@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+import bench_experts
 import bench_quantizers
 from machine import Machine
 from rabbet.quant import scaled_mm
@@ -115,6 +116,30 @@ def measure_float8(machine: Machine, m: int, n: int, k: int) -> Result:
     return Result(f"float8, {layer.name}", ours, peers, layer.floor)
 
 
+def measure_block_float8(machine: Machine, m: int, n: int, k: int) -> Result:
+    a, weight = random_float8(machine, m, k), random_float8(machine, n, k)
+    scale_a, scale = (torch.rand(rows, k // 128, device=machine.device) for rows in (m, n // 128))
+    ours = partial(scaled_mm, a, scale_a=scale_a, scale_b=scale.T, out_dtype=torch.bfloat16)
+    whole_scale = scale.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    last_row = a[-1].float() * scale_a[-1].repeat_interleave(128)
+    expected = (weight.float() * whole_scale) @ last_row
+    assert (ours(weight.T)[-1] - expected).norm() <= 4e-3 * expected.norm()
+
+    # PyTorch wants a multiple of four rows, and their scales in column-major order.
+    rows = m + -m % 4
+    theirs = partial(
+        torch._scaled_mm,
+        random_float8(machine, rows, k),
+        scale_a=torch.rand(k // 128, rows, device=machine.device).T,
+        scale_b=scale.T,
+        out_dtype=torch.bfloat16,
+    )
+    copies = cold_copies(m, weight)
+    timing, peer = (in_graph([partial(f, copy.T) for copy in copies]) for f in (ours, theirs))
+    floor = machine.floor((m + n) * k + 2 * m * n, 2 * m * n * k)
+    return Result(f"block float8, {m} x {n} x {k}", timing, {"`torch._scaled_mm`": peer}, floor)
+
+
 def measure_unaligned(machine: Machine, m: int, n: int, k: int) -> Result:
     layer, neighbour = Layer(machine, m, n, k), Layer(machine, m, n, k + -k % 16)
     ours = layer.time(layer.ours)
@@ -124,6 +149,7 @@ def measure_unaligned(machine: Machine, m: int, n: int, k: int) -> Result:
 
 def results(machine: Machine) -> Iterator[Result]:
     yield from bench_quantizers.results(machine)
+    yield from bench_experts.results(machine)
     if not machine.on_gpu:
         yield from (measure_int8(machine, *shape) for shape in CPU_SHAPES)
         return
@@ -134,6 +160,8 @@ def results(machine: Machine) -> Iterator[Result]:
     }
     if torch.cuda.get_device_capability() >= (8, 9):
         tables["float8, layers of an 8B Llama"] = measure_float8, LLAMA_SHAPES
+    if torch.cuda.get_device_capability()[0] == 9:
+        tables["block float8, layers of an 8B Llama"] = measure_block_float8, LLAMA_SHAPES
     for table, (measure, shapes) in tables.items():
         yield from (replace(measure(machine, *shape), table=table) for shape in shapes)
     for m in PLOTTED_ROWS:

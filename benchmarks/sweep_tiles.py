@@ -1,4 +1,4 @@
-"""Times the int8 product with every Hopper tile, to fit and to judge the planner's cost model.
+"""Times an 8-bit product with every Hopper tile, to fit and to judge the planner's cost model.
 
 Prints a line of JSON for each shape, with microseconds by "warpgroups columns cluster-rows
 cluster-columns KiB splits"; "planned" is the cost model's own choice.
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import torch
 
-from bench_quant import LLAMA_SHAPES, OTHER_SHAPES, cold_copies, random_int8
+from bench_quant import LLAMA_SHAPES, OTHER_SHAPES, cold_copies, random_float8, random_int8
 from machine import Machine
 from rabbet import _C
 from rabbet.quant import scaled_mm
@@ -37,13 +37,18 @@ def plausible_tiles(m: int, n: int) -> Iterator[Tiles]:
                 yield (groups, columns, 1, 1, 112 if m <= 64 else 227, splits)
 
 
-def sweep(m: int, n: int, k: int) -> dict[str, float]:
+def sweep(kind: str, m: int, n: int, k: int) -> dict[str, float]:
     machine = Machine("cuda")
-    a, weights = random_int8(machine, m, k), cold_copies(m, random_int8(machine, n, k))
-    scale_a, scale_b = torch.rand(m, device="cuda"), torch.rand(n, device="cuda")
+    make = random_int8 if kind == "int8" else random_float8
+    a, weights = make(machine, m, k), cold_copies(m, make(machine, n, k))
+    k_blocks = -(-k // 128)
+    shapes = [(m, k_blocks), (k_blocks, -(-n // 128))] if kind == "block" else [(m,), (n,)]
+    scale_a, scale_b = (torch.rand(shape, device="cuda") for shape in shapes)
     works = [lambda w=w: scaled_mm(a, w.T, scale_a, scale_b, torch.bfloat16) for w in weights]
     times = {"planned": in_graph(works).microseconds}
     for tiles in plausible_tiles(m, n):
+        if kind == "float8" and tiles[1] == 256:
+            continue  # There is no such kernel.
         _C.force_hopper_tiles((*tiles[:4], 1024 * tiles[4], tiles[5]))
         times[" ".join(map(str, tiles))] = in_graph(works).microseconds
     _C.force_hopper_tiles(None)
@@ -53,9 +58,11 @@ def sweep(m: int, n: int, k: int) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", help="as MxNxK (default: the benchmark's)")
-    given = [tuple(map(int, shape.split("x"))) for shape in parser.parse_args().shapes]
+    parser.add_argument("--kind", choices=["int8", "float8", "block"], default="int8")
+    arguments = parser.parse_args()
+    given = [tuple(map(int, shape.split("x"))) for shape in arguments.shapes]
     for shape in given or LLAMA_SHAPES + OTHER_SHAPES:
-        print(json.dumps({"shape": shape, "times": sweep(*shape)}), flush=True)
+        print(json.dumps({"shape": shape, "times": sweep(arguments.kind, *shape)}), flush=True)
 
 
 if __name__ == "__main__":

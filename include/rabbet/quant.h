@@ -44,8 +44,38 @@ struct ScaledMmArgs {
 /// may be copied first.
 ///
 /// With float8 there is no zero point, and the sum is float32: its last bits depend on the device
-/// and on M.
+/// and on M. Float8 may also have block scales, which are known by their shapes: scale_a
+/// (..., M, ceil(K / 128)) together with scale_b (ceil(K / 128), ceil(N / 128)), at any strides.
+/// With j counting blocks of 128 along K, of which the last may be partial, in float32:
+///
+///   out = bias[n] + sum over j of scale_a[m, j] * scale_b[j, n / 128] * (the sum over block j)
+///
+/// Two shapes that also fit a scale for each row and for each column mean that.
 void scaled_mm(const ScaledMmArgs& args, const Context& ctx);
+
+inline constexpr int64_t kMaxGroups = 4096;
+inline constexpr int64_t kMaxGroupedRows = int64_t{1} << 30;
+
+struct GroupedScaledMmArgs {
+  TensorView a;        ///< (M, K) int8 or float8_e4m3fn, with its rows sorted by group.
+  TensorView b;        ///< (G, K, N) of a's dtype, for G >= 1; fastest with K contiguous.
+  TensorView scale_a;  ///< (M,) or (M, 1); or for float8 (M, ceil(K / 128)).
+  TensorView scale_b;  ///< (G, N), (G, 1, N) or (G, N, 1); or (G, ceil(K / 128), ceil(N / 128)).
+  TensorView offsets;  ///< (G,) int32 or int64: where each group's rows end.
+  TensorView out;      ///< (M, N) float16, bfloat16 or float32.
+  std::optional<TensorView> bias = {};  ///< (G, N) of any float dtype.
+};
+
+[[nodiscard]] size_t grouped_scaled_mm_workspace(const GroupedScaledMmArgs& args);
+
+/// Each group's rows of out are scaled_mm of its rows of a, with its own b, scale_b and bias; for
+/// int8, bit for bit. Groups have any size, 0 included. Rows after the last group are set to zero.
+///
+/// The offsets are read on the device, so a replayed graph follows new ones. Each is clamped to lie
+/// between the one before it (or 0) and M. The weights of an empty group do not affect the result,
+/// and cost no time unless b must be copied, as it is when its K is not contiguous or, on a GPU,
+/// when its rows do not start at multiples of 16 bytes.
+void grouped_scaled_mm(const GroupedScaledMmArgs& args, const Context& ctx);
 
 struct IntMmArgs {
   TensorView a;    ///< As for scaled_mm, and int8.

@@ -16,6 +16,9 @@ __device__ __forceinline__ uint64_t describe_operand(uint32_t shared_address) {
   return kSwizzle128 | kEightRows | uint64_t{1} << 16 | (shared_address & 0x3ffff) >> 4;
 }
 
+/// What moves an operand's description on by so many bytes.
+__device__ __forceinline__ uint32_t descriptor_step(uint32_t bytes) { return bytes / 16; }
+
 __device__ __forceinline__ void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }

@@ -13,7 +13,7 @@
 //     static Words finish(Words sum);        // to one 32-bit sum a lane
 //   };
 //
-// a is widened once. A task owns a block of out, and turns its part of b into panels as it goes, so
+// a is widened once. A task owns a part of out, and turns its part of b into panels as it goes, so
 // b needs no preparation and no copy. With few rows that would cost more than the arithmetic, and
 // b is streamed along K instead.
 #pragma once
@@ -36,6 +36,13 @@ RABBET_HOST_DEVICE Words add_sums(Words a, Words b) {
   return bit_cast<Words>(bit_cast<Sums>(a) + bit_cast<Sums>(b));
 }
 
+/// What a hook with block terms makes of vectors of totals and sums.
+template <class Hook>
+RABBET_HOST_DEVICE Words add_block(Words totals, Words sums, float row, float column) {
+  return bit_cast<Words>(
+      Hook::add(bit_cast<Vec<float>>(totals), bit_cast<Vec<float>>(sums), row, column));
+}
+
 /// Sums a tile of Kernel::kRows x Kernel::kVectors in registers, and adds it to `sums`.
 template <class Kernel>
 struct RegisterTile {
@@ -44,6 +51,13 @@ struct RegisterTile {
 
   static void add(const uint32_t* a, int64_t a_pitch, const Words* panel, int words, uint32_t* sums,
                   int sums_pitch) {
+    add(a, a_pitch, panel, words, sums, sums_pitch,
+        [](Words totals, Words sum, int /*row*/) { return add_sums<Kernel>(totals, sum); });
+  }
+
+  /// The same, with combine(totals, sum, row of the tile) in place of the addition.
+  static void add(const uint32_t* a, int64_t a_pitch, const Words* panel, int words, uint32_t* sums,
+                  int sums_pitch, const auto& combine) {
     for (int first = 0; first < words; first += Kernel::kMaxSteps) {
       const int last = smaller(first + Kernel::kMaxSteps, words);
       Words running[Kernel::kRows][Kernel::kVectors] = {};
@@ -63,31 +77,35 @@ struct RegisterTile {
 #pragma GCC unroll 4
         for (int v = 0; v < Kernel::kVectors; ++v) {
           uint32_t* at = sums + r * sums_pitch + v * kLanes<uint32_t>;
-          store(at, add_sums<Kernel>(load<Words>(at), Kernel::finish(running[r][v])));
+          store(at, combine(load<Words>(at), Kernel::finish(running[r][v]), r));
         }
       }
     }
   }
 };
 
-template <class Kernel, class Tile = RegisterTile<Kernel>>
+template <class Kernel, BlockHook Hook = NoHook, class Tile = RegisterTile<Kernel>>
+  requires(HasBlockTerms<Hook> || !AddsBlocks<Hook>)
 class CpuProduct {
   static constexpr int kWordLanes = kLanes<uint32_t>;
   static constexpr int kVectorSource = kWordLanes * Kernel::kBytesPerWord;
   static constexpr int kPanelColumns = Kernel::kVectors * kWordLanes;
-  // A block's sums (128 KiB) and panels (64 KiB) stay in L2, and a tile's rows of a in L1.
-  static constexpr int kBlockRows = round_up(512, Kernel::kRows);
-  static constexpr int kBlockColumns = 64;
-  static constexpr int kBlockWords = 256;
+  // A task's sums (128 KiB) and panels (64 KiB) stay in L2, and a tile's rows of a in L1.
+  static constexpr int kTaskRows = round_up(512, Kernel::kRows);
+  static constexpr int kTaskColumns = 64;
+  static constexpr int kPanelWords = 256;
+
+  static constexpr int kBlockWords = kBlockBytes / Kernel::kBytesPerWord;
 
   // Bytes times rows times columns that are worth waking a thread for.
   static constexpr int64_t kGrainWork = 1 << 20;
   static constexpr bool kCanStream = std::is_same_v<Tile, RegisterTile<Kernel>>;
-  static_assert(kBlockColumns % kPanelColumns == 0);
+  static_assert(kTaskColumns % kPanelColumns == 0);
 
  public:
-  explicit CpuProduct(const Product& product)
+  explicit CpuProduct(const Product& product, const Hook& hook = {})
       : product_(product),
+        hook_(hook),
         m_(product.a.count),
         n_(product.b.count),
         k_bytes_(product.a.length),
@@ -95,53 +113,93 @@ class CpuProduct {
         pitch_(packed_pitch(words_)) {}
 
   template <ProductEpilogue Epilogue>
-  void run(const TileScheduler auto& scheduler, const Epilogue& epilogue) const {
-    for_each_block(scheduler, [&](const Block& block, const uint32_t* sums) {
+  void run(const AnyScheduler& scheduler, const Epilogue& epilogue) const {
+    const auto write = [&](const Task& task, const uint32_t* sums) {
       if constexpr (WritesBits<Epilogue>) {
-        write_bits(block, sums, epilogue);
+        write_bits(task, sums, epilogue);
       } else {
-        write_numbers(block, sums, epilogue);
+        write_numbers(task, sums, epilogue);
       }
-    });
+    };
+    if (const auto* groups = std::get_if<GroupTiles>(&scheduler)) {
+      run_groups(*groups, write);
+    } else {
+      for_each_task(AllTiles{}, m_, write);
+    }
   }
 
  private:
-  struct Block {
+  /// One of the scheduler's tiles.
+  struct Task {
     int64_t row;
     int64_t column;
     int rows;
     int columns;
+    int group;
+    int64_t first_of_b;
+    bool streams;
   };
+  using Write = FunctionRef<void(const Task&, const uint32_t*)>;
 
-  void for_each_block(const auto& scheduler,
-                      FunctionRef<void(const Block&, const uint32_t*)> write) const {
-    if (m_ == 0 || n_ == 0) return;
-    const bool streams = kCanStream && m_ <= kStreamedRows;
-    parallel_for(streams ? m_ : round_up(m_, Kernel::kRows), ceil_div(1 << 16, pitch_),
+  void run_groups(const GroupTiles& groups, Write write) const {
+    groups.fill_table(m_, kTaskRows);
+    const int64_t grouped_rows = groups.rows_before(groups.groups);
+    for_each_task(groups, grouped_rows, write);
+    const int64_t row_bytes = n_ * size_of(product_.out.dtype);
+    parallel_for(m_ - grouped_rows, ceil_div(kGrainWork, row_bytes),
+                 [&](int64_t begin, int64_t end) {
+                   for (int64_t m = begin; m < end; ++m)
+                     std::memset(product_.out.row(grouped_rows + m), 0, row_bytes);
+                 });
+  }
+
+  /// The scheduler's tiles lie within the first `rows` rows.
+  void for_each_task(const TileScheduler auto& scheduler, int64_t rows, Write write) const {
+    if (rows == 0 || n_ == 0) return;
+    // A micro-kernel takes kRows rows at once, from wherever a group starts.
+    parallel_for(streams(rows) ? rows : rows + Kernel::kRows - 1, ceil_div(1 << 16, pitch_),
                  [&](int64_t begin, int64_t end) {
                    for (int64_t m = begin; m < end; ++m) widen_row(m);
                  });
-    const TileGrid<int64_t> grid{ceil_div(m_, kBlockRows), ceil_div(n_, kBlockColumns), 1};
-    const int64_t work = smaller(m_, kBlockRows) * kBlockColumns * (k_bytes_ + 16);
+    const TileGrid<int64_t> grid{ceil_div(m_, kTaskRows), ceil_div(n_, kTaskColumns), 1};
+    const int64_t work =
+        smaller(ceil_div(rows, scheduler.groups), kTaskRows) * kTaskColumns * (k_bytes_ + 16);
     parallel_for(scheduler.count(grid), ceil_div(kGrainWork, work),
                  [&](int64_t begin, int64_t end) {
-                   alignas(64) uint32_t sums[kBlockRows * kBlockColumns];
+                   alignas(64) uint32_t sums[kTaskRows * kTaskColumns];
                    for (int64_t index = begin; index < end; ++index) {
-                     const Block block = block_at(scheduler.place(grid, index));
+                     const TilePlace<int64_t> place = scheduler.place(grid, index);
+                     const Task task = task_at(place, scheduler.rows(place.group, m_));
                      if constexpr (kCanStream) {
-                       if (streams) stream(block, sums);
+                       if (task.streams) stream(task, sums);
                      }
-                     if (!streams) multiply(block, sums);
-                     write(block, sums);
+                     if (!task.streams) multiply(task, sums);
+                     write(task, sums);
                    }
                  });
   }
 
-  [[nodiscard]] Block block_at(TilePlace<int64_t> place) const {
-    const int64_t row = place.down * kBlockRows;
-    const int64_t column = place.across * kBlockColumns;
-    return {row, column, static_cast<int>(smaller(m_ - row, kBlockRows)),
-            static_cast<int>(smaller(n_ - column, kBlockColumns))};
+  static bool streams(int64_t group_rows) { return kCanStream && group_rows <= kStreamedRows; }
+
+  [[nodiscard]] Task task_at(TilePlace<int64_t> place, GroupRows group) const {
+    const int64_t row = group.first + place.down * kTaskRows;
+    const int64_t column = place.across * kTaskColumns;
+    return {.row = row,
+            .column = column,
+            .rows = static_cast<int>(smaller(group.end - row, kTaskRows)),
+            .columns = static_cast<int>(smaller(n_ - column, kTaskColumns)),
+            .group = place.group,
+            .first_of_b = group.first_of_b,
+            .streams = streams(group.end - group.first)};
+  }
+
+  /// The hook's terms for the block of K that starts at `word`. One serves all of a task's columns.
+  [[nodiscard]] float row_term(const Task& task, int r, int64_t word) const {
+    return term_at(hook_.row(task.row + smaller(r, task.rows - 1)), word / kBlockWords);
+  }
+  [[nodiscard]] float column_term(const Task& task, int64_t word) const {
+    static_assert(Hook::kTermColumns % kTaskColumns == 0 && kPanelWords % kBlockWords == 0);
+    return term_at(hook_.column(task.group, task.column), word / kBlockWords);
   }
 
   /// The vector of words that starts at `word` of a row, with zero bytes past its end.
@@ -177,16 +235,19 @@ class CpuProduct {
   }
 
   /// Columns past the end repeat the last one; their sums are never written.
-  [[nodiscard]] const char* b_row(int64_t n) const { return product_.b.row(smaller(n, n_ - 1)); }
+  [[nodiscard]] const char* b_row(const Task& task, int c) const {
+    return product_.b.row(task.first_of_b + task.column + smaller(c, task.columns - 1));
+  }
 
-  void stream(const Block& block, uint32_t* sums) const {
+  void stream(const Task& task, uint32_t* sums) const {
     constexpr int kTogether = 4;
-    constexpr int64_t kSpan = int64_t{Kernel::kMaxSteps} * kWordLanes;
-    for (int c = 0; c < block.columns; c += kTogether) {
+    constexpr int64_t kSpan =
+        HasBlockTerms<Hook> ? kBlockWords : int64_t{Kernel::kMaxSteps} * kWordLanes;
+    for (int c = 0; c < task.columns; c += kTogether) {
       const char* b[kTogether];
-      for (int i = 0; i < kTogether; ++i) b[i] = b_row(block.column + c + i);
-      for (int r = 0; r < block.rows; ++r) {
-        const uint32_t* a = packed(block.row + r);
+      for (int i = 0; i < kTogether; ++i) b[i] = b_row(task, c + i);
+      for (int r = 0; r < task.rows; ++r) {
+        const uint32_t* a = packed(task.row + r);
         Words totals[kTogether] = {};
         for (int64_t first = 0; first < words_; first += kSpan) {
           Words running[kTogether] = {};
@@ -199,25 +260,32 @@ class CpuProduct {
             }
           }
 #pragma GCC unroll 4
-          for (int i = 0; i < kTogether; ++i)
-            totals[i] = add_sums<Kernel>(totals[i], Kernel::finish(running[i]));
+          for (int i = 0; i < kTogether; ++i) {
+            const Words sum = Kernel::finish(running[i]);
+            if constexpr (HasBlockTerms<Hook>) {
+              totals[i] = add_block<Hook>(totals[i], sum, row_term(task, r, first),
+                                          column_term(task, first));
+            } else {
+              totals[i] = add_sums<Kernel>(totals[i], sum);
+            }
+          }
         }
         for (int i = 0; i < kTogether; ++i) {
           const auto total = sum_lanes(bit_cast<Vec<typename Kernel::Sum>>(totals[i]));
-          sums[r * kBlockColumns + c + i] = bit_cast<uint32_t>(total);
+          sums[r * kTaskColumns + c + i] = bit_cast<uint32_t>(total);
         }
       }
     }
   }
 
   /// panel[word][vector] holds that word of the rows of b that the vector's lanes stand for.
-  void fill_panel(Words* panel, int64_t column, int64_t first_word, int words) const {
+  void fill_panel(Words* panel, const Task& task, int column, int64_t first_word, int words) const {
     for (int v = 0; v < Kernel::kVectors; ++v, column += kWordLanes) {
       for (int word = 0; word < words; word += kWordLanes) {
         Words square[kWordLanes];
 #pragma GCC unroll 16
         for (int i = 0; i < kWordLanes; ++i) {
-          square[i] = widen<Kernel::widen_b>(b_row(column + i), first_word + word);
+          square[i] = widen<Kernel::widen_b>(b_row(task, column + i), first_word + word);
         }
         transpose(square);
 #pragma GCC unroll 16
@@ -226,49 +294,69 @@ class CpuProduct {
     }
   }
 
-  void multiply(const Block& block, uint32_t* sums) const {
+  void multiply(const Task& task, uint32_t* sums) const {
     const Tile tile;
-    Words panels[kBlockColumns / kPanelColumns][kBlockWords * Kernel::kVectors];
-    const int panel_count = static_cast<int>(ceil_div(block.columns, kPanelColumns));
-    std::memset(sums, 0, round_up(block.rows, Kernel::kRows) * kBlockColumns * sizeof(uint32_t));
-    for (int64_t first = 0; first < words_; first += kBlockWords) {
-      const int words = static_cast<int>(smaller(words_ - first, kBlockWords));
+    Words panels[kTaskColumns / kPanelColumns][kPanelWords * Kernel::kVectors];
+    const int panel_count = static_cast<int>(ceil_div(task.columns, kPanelColumns));
+    std::memset(sums, 0, round_up(task.rows, Kernel::kRows) * kTaskColumns * sizeof(uint32_t));
+    for (int64_t first = 0; first < words_; first += kPanelWords) {
+      const int words = static_cast<int>(smaller(words_ - first, kPanelWords));
       for (int p = 0; p < panel_count; ++p) {
-        fill_panel(panels[p], block.column + p * kPanelColumns, first, words);
+        fill_panel(panels[p], task, p * kPanelColumns, first, words);
       }
-      const int groups = static_cast<int>(ceil_div(block.rows, Kernel::kRows));
+      const int groups = static_cast<int>(ceil_div(task.rows, Kernel::kRows));
       for (int i = 0; i < groups * panel_count; ++i) {
         const int r = (Tile::kPanelStays ? i % groups : i / panel_count) * Kernel::kRows;
         const int p = Tile::kPanelStays ? i / groups : i % panel_count;
-        tile.add(packed(block.row + r) + first, pitch_, panels[p], words,
-                 sums + r * kBlockColumns + p * kPanelColumns, kBlockColumns);
+        uint32_t* tile_sums = sums + r * kTaskColumns + p * kPanelColumns;
+        if constexpr (HasBlockTerms<Hook>) {
+          add_blocks(task, r, first, panels[p], words, tile_sums);
+        } else {
+          tile.add(packed(task.row + r) + first, pitch_, panels[p], words, tile_sums, kTaskColumns);
+        }
       }
+    }
+  }
+
+  /// Tile::add for the task's rows from `r` on, with the hook called for each block of the panel.
+  void add_blocks(const Task& task, int r, int64_t first, const Words* panel, int words,
+                  uint32_t* sums) const {
+    for (int word = 0; word < words; word += kBlockWords) {
+      float rows[Kernel::kRows];
+      for (int i = 0; i < Kernel::kRows; ++i) rows[i] = row_term(task, r + i, first + word);
+      const float column = column_term(task, first + word);
+      Tile::add(packed(task.row + r) + first + word, pitch_, panel + word * Kernel::kVectors,
+                smaller(words - word, kBlockWords), sums, kTaskColumns,
+                [&](Words totals, Words sum, int i) {
+                  return add_block<Hook>(totals, sum, rows[i], column);
+                });
     }
   }
 
   /// The epilogue is a copy, which cannot alias out, so that the loops vectorise.
   template <class Epilogue>
-  void write_numbers(const Block& block, const uint32_t* sums, const Epilogue epilogue) const {
-    typename Epilogue::ColumnTerm terms[kBlockColumns];
-    [[maybe_unused]] uint32_t corrections[kBlockColumns] = {};
-    const int columns = block.columns;
+  void write_numbers(const Task& task, const uint32_t* sums, const Epilogue epilogue) const {
+    typename Epilogue::ColumnTerm terms[kTaskColumns];
+    [[maybe_unused]] uint32_t corrections[kTaskColumns] = {};
+    const int columns = task.columns;
+    const int64_t first_column = task.group * n_ + task.column;
     for (int c = 0; c < columns; ++c) {
-      terms[c] = epilogue.column(block.column + c);
+      terms[c] = epilogue.column(first_column + c);
       if constexpr (HasCorrection<Epilogue>) {
         if (epilogue.correction.is_active())
-          corrections[c] = epilogue.correction.column(block.column + c);
+          corrections[c] = epilogue.correction.column(first_column + c);
       }
     }
     visit(typename Epilogue::Outputs{}, product_.out.dtype, [&]<class Out>(Out) {
-      for (int r = 0; r < block.rows; ++r, sums += kBlockColumns) {
-        const int64_t m = block.row + r;
+      for (int r = 0; r < task.rows; ++r, sums += kTaskColumns) {
+        const int64_t m = task.row + r;
         const auto term = epilogue.row(m);
         [[maybe_unused]] uint32_t row_correction = 0;
         if constexpr (HasCorrection<Epilogue>) {
           if (epilogue.correction.is_active()) row_correction = epilogue.correction.row(m);
         }
         const uint32_t bias = packed(m)[words_];
-        Out* __restrict out = product_.out.row<Out>(m) + block.column;
+        Out* __restrict out = product_.out.row<Out>(m) + task.column;
         for (int c = 0; c < columns; ++c) {
           uint32_t sum = sums[c] - bias;
           if constexpr (HasCorrection<Epilogue>) {
@@ -281,18 +369,18 @@ class CpuProduct {
   }
 
   template <class Epilogue>
-  void write_bits(const Block& block, const uint32_t* sums, const Epilogue epilogue) const {
+  void write_bits(const Task& task, const uint32_t* sums, const Epilogue epilogue) const {
     static_assert(!Kernel::kBiased);
-    typename Epilogue::ColumnTerm terms[kBlockColumns];
-    const int columns = block.columns;
-    for (int c = 0; c < columns; ++c) terms[c] = epilogue.column(block.column + c);
-    uint8_t bits[kBlockColumns] = {};
-    for (int r = 0; r < block.rows; ++r, sums += kBlockColumns) {
-      const auto term = epilogue.row(block.row + r);
+    typename Epilogue::ColumnTerm terms[kTaskColumns];
+    const int columns = task.columns;
+    for (int c = 0; c < columns; ++c) terms[c] = epilogue.column(task.group * n_ + task.column + c);
+    uint8_t bits[kTaskColumns] = {};
+    for (int r = 0; r < task.rows; ++r, sums += kTaskColumns) {
+      const auto term = epilogue.row(task.row + r);
       for (int c = 0; c < columns; ++c) {
         bits[c] = epilogue.margin(static_cast<int32_t>(sums[c]), term, terms[c]) < 0;
       }
-      uint8_t* out = product_.out.row<uint8_t>(block.row + r) + block.column / 8;
+      uint8_t* out = product_.out.row<uint8_t>(task.row + r) + task.column / 8;
       for (int c = 0; c < columns; c += 8) {
         // The multiplication gathers eight bytes of 0 or 1 in its top byte, the first one highest.
         *out++ = load<uint64_t>(bits + c) * 0x8040201008040201 >> 56;
@@ -301,6 +389,7 @@ class CpuProduct {
   }
 
   const Product& product_;
+  Hook hook_;
   int64_t m_;
   int64_t n_;
   int64_t k_bytes_;

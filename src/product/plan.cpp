@@ -1,9 +1,12 @@
 #include "product/plan.h"
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 #include <numeric>
 #include <optional>
+
+#include "product/groups.h"
 
 namespace rabbet::detail {
 namespace {
@@ -17,7 +20,14 @@ bool fits_hopper(const ProductShape& shape) {
   constexpr int64_t kLimit = INT32_MAX / 2;
   return shape.m > 0 && shape.n > 0 && shape.k_bytes > 0 && shape.m < kLimit &&
          shape.n * larger(shape.out_bytes, 1) < kLimit &&
-         ceil_div(shape.m, 64) * ceil_div(shape.n, 16) < kLimit;
+         shape.groups * shape.b_rows_apart < kLimit &&
+         (ceil_div(shape.m, 64) + shape.groups) * ceil_div(shape.n, 16) < kLimit;
+}
+
+/// With one row of tiles, every SM loads the same rows of a at the same time. From about half a
+/// warpgroup's rows that slows each step, and the rows crowd b out of the stages.
+bool has_many_common_rows(const ProductShape& shape) {
+  return shape.m > 32 && shape.m <= HopperPlan::kWarpgroupRows;
 }
 
 /// Cycles from launch to the last store, by whichever resource limits a step of K. The rates are
@@ -30,6 +40,11 @@ double estimated_cycles(const ProductShape& shape, const HopperPlan& plan, int s
   constexpr double kMemoryBytesPerCycle = 1700;
   constexpr double kStoreBytesPerCycle = 32;
   constexpr double kStepCycles = 200;
+  constexpr double kCommonRowCycles = 3;  // For each row; see has_many_common_rows.
+  constexpr double kWideHookCycles =
+      200;  // A wide tile's hook is hidden only by the other warpgroup.
+  // With few rows, a step with a hook takes its full latency, which favours splitting K.
+  constexpr double kFewRowsHookCycles = 300;
   constexpr double kTileCycles = 600;
   constexpr double kJoinCycles = 1000;
   // What sharing a's tile adds to each step of the first wave, with several rows of tiles.
@@ -40,14 +55,19 @@ double estimated_cycles(const ProductShape& shape, const HopperPlan& plan, int s
 
   const double rows = plan.tile_rows();
   const double columns = plan.tile_columns;
-  const double multiply = rows * columns / 32 + shape.traits.hook_cycles;
+  double hook = shape.traits.hook_cycles;
+  if (hook > 0 && plan.tile_columns > HopperPlan::kWidestDoubledTile) hook = kWideHookCycles;
+  if (hook > 0 && shape.m <= 2 * HopperPlan::kWarpgroupRows) hook += kFewRowsHookCycles;
+  const double multiply = rows * columns / 32 + hook;
+  const double latency =
+      kStepCycles + (has_many_common_rows(shape) ? kCommonRowCycles * plan.loaded_rows : 0);
   const double shared =
       plan.warpgroups * (HopperPlan::kWarpgroupRows + columns) * kBlockBytes / kSharedBytesPerCycle;
   const double load = plan.stage_bytes() / kLoadBytesPerCycle;
   const double l2 =
       (double(plan.loaded_rows) / plan.cluster_columns + columns / plan.cluster_rows) *
       kBlockBytes * plan.blocks / (plan.splits > 1 ? kUnsharedL2BytesPerCycle : kL2BytesPerCycle);
-  const double step = std::max({multiply, shared, load, l2, kStepCycles}) + kSlackWeight * l2;
+  const double step = std::max({multiply, shared, load, l2, latency}) + kSlackWeight * l2;
   const double join = plan.splits > 1 ? kJoinCycles + plan.inbox_bytes(0) / kStoreBytesPerCycle : 0;
   const double store =
       kTileCycles + join +
@@ -88,9 +108,13 @@ HopperPlan cheapest_hopper(const ProductShape& shape, int sm_count) {
       for (const auto [down, across, splits] : kClusters) {
         if (down > ceil_div(shape.m, int64_t{warpgroups} * 64)) continue;
         if (across > ceil_div(shape.n, columns)) continue;
-        const HopperPlan plan = lay_out_hopper(
-            shape, {warpgroups, columns, down, across, shared_budget(shape, columns), splits},
-            sm_count);
+        HopperTiles tiles{warpgroups, columns, down, across, shared_budget(shape, columns), splits};
+        HopperPlan plan = lay_out_hopper(shape, tiles, sm_count);
+        // If a takes much of each stage, half an SM may keep too little of b in flight.
+        if (has_many_common_rows(shape) && plan.stages < 6) {
+          tiles.shared_budget = HopperPlan::kMaxSharedBytes;
+          plan = lay_out_hopper(shape, tiles, sm_count);
+        }
         if (splits > 1 && !splits_fit(plan, sm_count)) continue;
         const double cycles = estimated_cycles(shape, plan, sm_count);
         if (cycles < least) {
@@ -102,6 +126,28 @@ HopperPlan cheapest_hopper(const ProductShape& shape, int sm_count) {
     }
   }
   return best;
+}
+
+/// The rows of a group that has any, if the rows are spread evenly. The true sizes are on the GPU.
+int64_t typical_group_rows(const ProductShape& shape) {
+  return ceil_div(shape.m, smaller<int64_t>(shape.groups, shape.m));
+}
+
+HopperPlan grouped_hopper(const ProductShape& shape, int sm_count) {
+  const int64_t rows = typical_group_rows(shape);
+  // Groups vary in size, so many pass 64 rows before the typical one does.
+  const int warpgroups = rows > 48 ? 2 : 1;
+  const int64_t tiles_down = ceil_div(shape.m, smaller(rows, int64_t{warpgroups} * 64));
+  // With one warpgroup memory is the limit, and 128 columns do best if they keep most SMs busy.
+  // With two, the widest tile does best if it leaves each SM several tiles.
+  const int widest = warpgroups == 1 ? 128 : TileWidths::kMost;
+  const int64_t least_tiles = warpgroups == 1 ? sm_count * 3 / 4 : 3 * sm_count;
+  int columns = 0;
+  for (int width = TileWidths::kStep; width <= widest; width += TileWidths::kStep) {
+    const bool enough = tiles_down * ceil_div(shape.n, width) >= least_tiles;
+    if (shape.traits.group_widths.contains(width) && (columns == 0 || enough)) columns = width;
+  }
+  return lay_out_hopper(shape, {warpgroups, columns, 1, 1}, sm_count);
 }
 
 }  // namespace
@@ -121,8 +167,17 @@ HopperPlan lay_out_hopper(const ProductShape& shape, const HopperTiles& tiles, i
       static_cast<int>(ceil_div(shape.m, int64_t{plan.tile_rows()} * plan.cluster_rows));
   // With K split, a row's sums are added in an order that depends on its place in the tile, so two
   // tiles that overlap could store different bits.
-  const bool moves_up = shape.m >= plan.tile_rows() && plan.splits == 1;
+  const bool moves_up = shape.m >= plan.tile_rows() && plan.splits == 1 && shape.groups == 0;
   plan.last_tile_row = moves_up ? static_cast<int>(shape.m) - plan.tile_rows() : INT32_MAX;
+  plan.box_rows = plan.loaded_rows / plan.cluster_columns;
+  if (shape.groups > 0) {
+    plan.box_rows = static_cast<int>(
+        std::bit_ceil<uint64_t>(std::clamp<int64_t>(typical_group_rows(shape), 8, 64)));
+    plan.loaded_rows =
+        static_cast<int>(smaller(round_up(shape.m, plan.box_rows), plan.tile_rows()));
+    plan.units.down =
+        static_cast<int>(GroupTiles::most_tile_rows(shape.m, shape.groups, plan.tile_rows()));
+  }
   plan.classes = shape.classes;
   plan.k_bytes = static_cast<int>(round_up(ceil_div(shape.k_bytes, plan.splits), kBlockBytes));
   // When all of b stays in L2, low bands cost nothing, and the stores in flight are whole rows of
@@ -139,7 +194,7 @@ HopperPlan lay_out_hopper(const ProductShape& shape, const HopperTiles& tiles, i
   // Memory idles at the start of a launch. That is a share of the time worth saving only in a short
   // product, which reads b once.
   constexpr int kPrefetchedBytes = 48 * 1024;
-  if (plan.units.down == 1 && plan.classes == 1 && plan.splits == 1) {
+  if (plan.units.down == 1 && plan.classes == 1 && plan.splits == 1 && shape.groups == 0) {
     const int row_bytes = kPrefetchedBytes / (plan.tile_columns / plan.cluster_rows) / 128 * 128;
     plan.prefetched_bytes = static_cast<int>(smaller(shape.k_bytes / 16 * 16, row_bytes));
   }
@@ -152,9 +207,17 @@ HopperPlan lay_out_hopper(const ProductShape& shape, const HopperTiles& tiles, i
   constexpr int kBarrierPair = 16;
   constexpr int kSingleBarriers = 24;
   constexpr int kOriginBytes = round_up(sizeof(HopperPlan::Origin), 8);
+  if (shape.traits.has_block_terms) {
+    const int lines = HopperPlan::kMostSpans + static_cast<int>(round_up(plan.loaded_rows, 16));
+    plan.batch_bytes = 4 * lines * (HopperPlan::batch_steps(plan.tile_columns) + 1);
+  }
+  const int batches = HopperPlan::kBatches * plan.batch_bytes;
+  const int batch_barriers = batches > 0 ? HopperPlan::kBatches * kBarrierPair : 0;
+  const int groups =
+      shape.groups > 0 ? 4 * (HopperPlan::kMaxStages + GroupTiles::table_size(shape.groups)) : 0;
   const auto stages_beside = [&](int buffers) {
     return (tiles.shared_budget - staging(buffers) - plan.inbox_bytes(0) - terms - corrections -
-            kOriginBytes - kSingleBarriers) /
+            batches - batch_barriers - groups - kOriginBytes - kSingleBarriers) /
            (plan.stage_bytes() + kBarrierPair);
   };
   // A second buffer lets a warp fill one while the other is stored, but a fourth stage matters
@@ -168,8 +231,11 @@ HopperPlan lay_out_hopper(const ProductShape& shape, const HopperTiles& tiles, i
   plan.inbox_offset = plan.staging_offset + staging(plan.staging_buffers);
   plan.terms_offset = plan.inbox_offset + plan.inbox_bytes(0);
   plan.corrections_offset = plan.terms_offset + terms;
-  plan.origin_offset = plan.corrections_offset + corrections;
-  plan.barriers_offset = plan.origin_offset + kOriginBytes;
+  plan.batches_offset = plan.corrections_offset + corrections;
+  plan.groups_offset = plan.batches_offset + batches;
+  plan.origin_offset = plan.groups_offset + groups;
+  plan.batch_barriers_offset = plan.origin_offset + kOriginBytes;
+  plan.barriers_offset = plan.batch_barriers_offset + batch_barriers;
   plan.shared_bytes = plan.barriers_offset + kSingleBarriers + plan.stages * kBarrierPair;
   return plan;
 }
@@ -186,6 +252,7 @@ ProductPlan plan_product(const ProductShape& shape, const DeviceCaps& caps) {
   if (!caps.hopper || !fits_hopper(shape)) return {ProductPath::kPortable, {}};
   if (forced_tiles)
     return {ProductPath::kHopper, lay_out_hopper(shape, *forced_tiles, caps.sm_count)};
+  if (shape.groups > 0) return {ProductPath::kHopper, grouped_hopper(shape, caps.sm_count)};
 
   // The search takes a microsecond or two, and every call plans twice: to size, then to run.
   struct Remembered {

@@ -35,10 +35,12 @@ struct TileWidths {
 
 /// What the planner must know of a family's kernels.
 struct KernelTraits {
-  TileWidths widths;  ///< A Hopper kernel is compiled for each of these.
+  TileWidths widths;             ///< A Hopper kernel is compiled for each of these.
+  TileWidths group_widths = {};  ///< The same, for a grouped product.
   /// Of an operand, that any of the CPU's micro-kernels widens to one 32-bit word.
   int least_bytes_per_word = 4;
-  int hook_cycles = 0;  ///< What the hook adds to each block of K on Hopper.
+  int hook_cycles = 0;           ///< What the hook adds to a step of a doubled tile on Hopper.
+  bool has_block_terms = false;  ///< See HasBlockTerms in product.h.
 
   friend bool operator==(const KernelTraits&, const KernelTraits&) = default;
 };
@@ -51,7 +53,9 @@ struct ProductShape {
   KernelTraits traits = {};
   int classes = 1;  ///< See row_classes.
   int column_term_bytes = 8;
-  bool corrects = false;  ///< The epilogue has a correction, and it is active.
+  bool corrects = false;     ///< The epilogue has a correction, and it is active.
+  int groups = 0;            ///< 0 for a product that is not grouped.
+  int64_t b_rows_apart = 0;  ///< See GroupTiles.
 
   friend bool operator==(const ProductShape&, const ProductShape&) = default;
 };
@@ -78,6 +82,17 @@ struct HopperPlan {
   static constexpr int kMaxStages = 32;
 
   static constexpr int kWidestSplitTile = 128;
+  /// With a hook, tiles up to this width have registers for the sums of two blocks of K, so that
+  /// one is added while the next is multiplied.
+  static constexpr int kWidestDoubledTile = 128;
+
+  // The ring of a hook's terms; see sm90_block_terms.cuh. Narrow tiles take short steps, and so
+  // need longer batches to hide the time that fetching one takes.
+  static constexpr int kBatches = 2;
+  static constexpr int kMostSpans = 3;
+  RABBET_HOST_DEVICE static constexpr int batch_steps(int columns) {
+    return columns > 128 ? 8 : 16;
+  }
 
   int warpgroups;  ///< Those that multiply. Each owns 64 rows of the tile.
   int tile_columns;
@@ -91,6 +106,9 @@ struct HopperPlan {
   /// The rows of a in a stage. When they are fewer than the tile's, wgmma reads on into whatever
   /// follows them, and the sums of those rows are never stored.
   int loaded_rows;
+  /// The rows of a that one TMA copy brings. A group's tile takes only as many copies as it has
+  /// rows for.
+  int box_rows;
   int stages;
   int staging_buffers;  ///< Each warp has so many, for results on their way out.
 
@@ -102,7 +120,8 @@ struct HopperPlan {
   bool out_exceeds_l2;
   /// While the previous kernel ends, a block asks L2 for so many bytes of each of its rows of b.
   int prefetched_bytes;
-  /// What the scheduler hands out is units: the tiles that one cluster computes together.
+  /// What the scheduler hands out is units: the tiles that one cluster computes together. With
+  /// groups, `down` is the most that there can be.
   TileGrid<int> units;
   int blocks;
   int clusters;
@@ -112,7 +131,11 @@ struct HopperPlan {
   int inbox_offset;
   int terms_offset;
   int corrections_offset;
+  int batches_offset;
+  int batch_bytes;
+  int groups_offset;
   int origin_offset;
+  int batch_barriers_offset;
   int barriers_offset;
   int shared_bytes;
 
@@ -136,6 +159,8 @@ struct HopperPlan {
     int row;
     int column;  ///< Counts the columns of one class. In out it is column * classes + row_class.
     int row_class;
+    int group;
+    int end_row;  ///< Of the group.
   };
 
   [[nodiscard]] RABBET_HOST_DEVICE int column_of(Origin origin, int within) const {
@@ -143,10 +168,13 @@ struct HopperPlan {
   }
 
   /// The tile of the cluster's block `rank` in a unit.
-  [[nodiscard]] RABBET_HOST_DEVICE Origin origin(TilePlace<int> unit, int rank) const {
-    return {smaller((unit.down * cluster_rows + rank % cluster_rows) * tile_rows(), last_tile_row),
+  [[nodiscard]] RABBET_HOST_DEVICE Origin origin(TilePlace<int> unit, GroupRows rows,
+                                                 int rank) const {
+    const int row = static_cast<int>(rows.first) +
+                    (unit.down * cluster_rows + rank % cluster_rows) * tile_rows();
+    return {smaller(row, last_tile_row),
             (unit.across / classes * cluster_columns + rank / cluster_rows) * tile_columns,
-            unit.across % classes};
+            unit.across % classes, unit.group, static_cast<int>(rows.end)};
   }
 };
 

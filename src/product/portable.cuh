@@ -8,6 +8,7 @@
 #include <cuda_pipeline_primitives.h>
 
 #include "product/bits_out.cuh"
+#include "product/groups.cuh"
 #include "product/product.h"
 #include "rabbet/detail/launch.cuh"
 
@@ -51,40 +52,74 @@ __device__ __forceinline__ void load_fragments(uint32_t (&to)[4], const char* fr
                : "memory");
 }
 
+template <int kRows>
+__global__ void __launch_bounds__(kProductThreads) table_kernel(GroupTiles scheduler, int64_t m) {
+  fill_table(scheduler, m, kRows);
+}
+
 template <int kRows, int kColumns>
 RABBET_HOST_DEVICE TileGrid<int64_t> tile_grid(const Product& product) {
   return {ceil_div(product.a.count, kRows), ceil_div(product.b.count, kColumns), 16};
 }
 
-template <class Mma, int kRows, int kColumns, class Scheduler, class Epilogue>
+template <class Mma, int kRows, int kColumns, class Scheduler, class Hook, class Epilogue>
 __global__ void __launch_bounds__(kProductThreads, 2)
     product_kernel(const __grid_constant__ Product product,
-                   const __grid_constant__ Scheduler scheduler,
+                   const __grid_constant__ Scheduler scheduler, const __grid_constant__ Hook hook,
                    const __grid_constant__ Epilogue epilogue) {
   constexpr int kDown = kRows / 2 / 16;
   constexpr int kAcross = kColumns / 4 / 8;
   __shared__ __align__(128) char stages[kProductStages][(kRows + kColumns) * kStepBytes];
 
-  const auto place = scheduler.place(tile_grid<kRows, kColumns>(product), int64_t{blockIdx.x});
-  const int64_t first_row = place.down * kRows;
+  const TileGrid<int64_t> grid = tile_grid<kRows, kColumns>(product);
+  if constexpr (Scheduler::kGrouped) {
+    clear_ungrouped_rows(scheduler, product.out, threadIdx.x / kWarpSize,
+                         kProductThreads / kWarpSize);
+    if (blockIdx.x >= scheduler.count(grid)) return;
+  }
+  const auto place = scheduler.place(grid, int64_t{blockIdx.x});
+  const GroupRows group = scheduler.rows(place.group, product.a.count);
+  Rows group_a = product.a;
+  Rows group_b = product.b;
+  group_a.count = group.end;
+  group_b.data = product.b.row(group.first_of_b);
+  const int64_t first_row = group.first + place.down * kRows;
   const int64_t first_column = place.across * kColumns;
 
   const int lane = threadIdx.x % kWarpSize;
   const int warp_row = threadIdx.x / kWarpSize / 4 * (kRows / 2);
   const int warp_column = threadIdx.x / kWarpSize % 4 * (kColumns / 4);
-  const int steps = ceil_div(product.a.length, kStepBytes);
+  const int steps =
+      round_up(product.a.length, HasBlockTerms<Hook> ? kBlockBytes : kStepBytes) / kStepBytes;
   const auto load_step = [&](int step) {
     if (step < steps) {
       char* stage = stages[step % kProductStages];
-      load_stage<kRows>(stage, product.a, first_row, step * kStepBytes);
-      load_stage<kColumns>(stage + kRows * kStepBytes, product.b, first_column, step * kStepBytes);
+      load_stage<kRows>(stage, group_a, first_row, step * kStepBytes);
+      load_stage<kColumns>(stage + kRows * kStepBytes, group_b, first_column, step * kStepBytes);
     }
     __pipeline_commit();
   };
 
+  // A hook's terms for a block of K are one for each row, and then one for all the tile's columns.
+  // A thread fetches one in the block's first step, and shares it in the second.
+  [[maybe_unused]] __shared__ float block_terms[HasBlockTerms<Hook> ? kRows + 1 : 1];
+  [[maybe_unused]] float own_term = 0;
+  [[maybe_unused]] float totals[kDown][kAcross][4] = {};
+
   uint32_t sums[kDown][kAcross][4] = {};
   for (int step = 0; step < kProductStages - 1; ++step) load_step(step);
   for (int step = 0; step < steps; ++step) {
+    if constexpr (HasBlockTerms<Hook>) {
+      static_assert(kBlockBytes == 2 * kStepBytes && Hook::kTermColumns % kColumns == 0);
+      if (threadIdx.x <= kRows && step % 2 == 0) {
+        own_term =
+            term_at(threadIdx.x < kRows ? hook.row(smaller(first_row + threadIdx.x, group.end - 1))
+                                        : hook.column(place.group, first_column),
+                    step / 2);
+      } else if (threadIdx.x <= kRows) {
+        block_terms[threadIdx.x] = own_term;
+      }
+    }
     __pipeline_wait_prior(kProductStages - 2);
     __syncthreads();
     load_step(step + kProductStages - 1);
@@ -108,7 +143,21 @@ __global__ void __launch_bounds__(kProductThreads, 2)
         }
       }
     }
+    if constexpr (HasBlockTerms<Hook>) {
+      if (step % 2 == 0) continue;
+#pragma unroll
+      for (int n = 0; n < kDown * kAcross * 4; ++n) {
+        const int i = n / 4 / kAcross;
+        uint32_t& sum = sums[i][n / 4 % kAcross][n % 4];
+        float& total = totals[i][n / 4 % kAcross][n % 4];
+        total = Hook::add(total, __uint_as_float(sum),
+                          block_terms[warp_row + 16 * i + n / 2 % 2 * 8 + lane / 4],
+                          block_terms[kRows]);
+        sum = 0;
+      }
+    }
   }
+  if constexpr (HasBlockTerms<Hook>) memcpy(sums, totals, sizeof(sums));
 
   struct Terms {
     typename Epilogue::ColumnTerm columns[kColumns];
@@ -119,7 +168,8 @@ __global__ void __launch_bounds__(kProductThreads, 2)
   Terms& terms = *reinterpret_cast<Terms*>(stages);
   __syncthreads();
   if (const int c = threadIdx.x; c < kColumns) {
-    const int64_t n = smaller(first_column + c, product.b.count - 1);
+    const int64_t n =
+        place.group * product.b.count + smaller(first_column + c, product.b.count - 1);
     terms.columns[c] = epilogue.column(n);
     if constexpr (HasCorrection<Epilogue>) {
       terms.column_corrections[c] =
@@ -134,7 +184,7 @@ __global__ void __launch_bounds__(kProductThreads, 2)
   }
   __syncthreads();
 
-  const int rows = smaller(product.a.count - first_row, kRows);
+  const int rows = smaller(group.end - first_row, kRows);
   const int columns = smaller(product.b.count - first_column, kColumns);
   if constexpr (WritesBits<Epilogue>) {
 #pragma unroll
@@ -188,25 +238,31 @@ __global__ void __launch_bounds__(kProductThreads, 2)
   }
 }
 
-template <class Mma, int kRows, int kColumns, class Scheduler, class Epilogue>
-void launch_product(const Product& product, const Scheduler& scheduler, const Epilogue& epilogue,
-                    const Queue& queue) {
-  launch(product_kernel<Mma, kRows, kColumns, Scheduler, Epilogue>,
-         {scheduler.count(tile_grid<kRows, kColumns>(product)), kProductThreads}, queue.stream,
-         product, scheduler, epilogue);
+template <class Mma, int kRows, int kColumns, class Scheduler, class Hook, class Epilogue>
+void launch_product(const Product& product, const Scheduler& scheduler, const Hook& hook,
+                    const Epilogue& epilogue, const Queue& queue) {
+  TileGrid<int64_t> grid = tile_grid<kRows, kColumns>(product);
+  if constexpr (Scheduler::kGrouped) {
+    launch(table_kernel<kRows>, {1, kProductThreads}, queue.stream, scheduler, product.a.count);
+    grid.down = GroupTiles::most_tile_rows(product.a.count, scheduler.groups, kRows);
+  }
+  launch(product_kernel<Mma, kRows, kColumns, Scheduler, Hook, Epilogue>,
+         {grid.down * grid.across, kProductThreads}, queue.stream, product, scheduler, hook,
+         epilogue);
 }
 
 /// kWide is the width of the large tile.
-template <class Mma, int kWide = 128>
-void run_product(const Product& product, const TileScheduler auto& scheduler,
+template <class Mma, int kWide = 128, TileScheduler Scheduler, BlockHook Hook>
+  requires(HasBlockTerms<Hook> || !AddsBlocks<Hook>)
+void run_product(const Product& product, const Scheduler& scheduler, const Hook& hook,
                  const ProductEpilogue auto& epilogue, const Queue& queue) {
   // The small tile is for products whose large tiles would be mostly padding, or too few to go
   // round.
-  const int64_t large_tiles = scheduler.count(tile_grid<128, kWide>(product));
-  if (product.a.count > 64 && 2 * large_tiles >= queue.caps.sm_count) {
-    launch_product<Mma, 128, kWide>(product, scheduler, epilogue, queue);
+  const int64_t large_tiles = AllTiles{}.count(tile_grid<128, kWide>(product));
+  if (product.a.count > int64_t{64} * scheduler.groups && 2 * large_tiles >= queue.caps.sm_count) {
+    launch_product<Mma, 128, kWide>(product, scheduler, hook, epilogue, queue);
   } else {
-    launch_product<Mma, 32, 64>(product, scheduler, epilogue, queue);
+    launch_product<Mma, 32, 64>(product, scheduler, hook, epilogue, queue);
   }
 }
 

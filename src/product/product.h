@@ -4,7 +4,7 @@
 // Each back end has one loop (sm90.cuh, portable.cuh, cpu.h), which knows no family. A family gives
 // it the instruction that forms the sum, and three things that are the same on every back end:
 //
-//   a tile scheduler   which tiles of out are computed, in which order (scheduler.h)
+//   a tile scheduler   which tiles of out are computed, in which order (scheduler.h, groups.h)
 //   a hook             what happens to the sum of each block of K
 //   an epilogue        how a finished sum becomes an element of out
 #pragma once
@@ -14,18 +14,34 @@
 
 #include "core/dtypes.h"
 #include "core/frame.h"
+#include "product/groups.h"
 #include "product/plan.h"
-#include "product/scheduler.h"
 
 namespace rabbet::detail {
 
 /// For a sum that runs through all of K without a stop.
 struct NoHook {};
 
-/// With such a hook, each block of kBlockBytes is summed on its own, in float32, and then the total
-/// becomes add(total, sum).
+/// A hook may have a term for each block of K and each row, and one for each block and every
+/// kTermColumns columns. row(m) and column(group, n) say where those lie along K, in any float
+/// dtype.
 template <class Hook>
-concept AddsBlocks = requires(float total, float sum) {
+concept HasBlockTerms = requires(const Hook hook, int group, int64_t index, float value) {
+  { Hook::kTermColumns } -> std::convertible_to<int>;
+  { hook.row(index) } -> std::same_as<Strided>;
+  { hook.column(group, index) } -> std::same_as<Strided>;
+  { Hook::add(value, value, value, value) } -> std::same_as<float>;
+};
+
+RABBET_HOST_DEVICE float term_at(const Strided& terms, int64_t block) {
+  return load_float<float>(terms.data, terms.dtype, block * terms.stride);
+}
+
+/// With such a hook, each block of kBlockBytes is summed on its own, in float32, and then the total
+/// becomes add(total, sum), or add(total, sum, row's term, column's term). The CPU passes vectors
+/// for `total` and `sum`. Only Hopper has a use for a hook without terms, and takes one.
+template <class Hook>
+concept AddsBlocks = HasBlockTerms<Hook> || requires(float total, float sum) {
   { Hook::add(total, sum) } -> std::same_as<float>;
 };
 
@@ -33,7 +49,7 @@ template <class Hook>
 concept BlockHook = std::same_as<Hook, NoHook> || AddsBlocks<Hook>;
 
 /// An epilogue's terms are what it needs to know of a row and of a column. A loop reads them once
-/// for each tile, and keeps them near.
+/// for each tile, and keeps them near. With groups, column n of group g is column(g * N + n).
 template <class Epilogue>
 concept HasTerms =
     sizeof(typename Epilogue::RowTerm) <= 4 && requires(const Epilogue epilogue, int64_t index) {
@@ -74,7 +90,9 @@ concept HasCorrection = requires(const Epilogue epilogue, int64_t index, uint32_
 
 struct Product {
   Rows a;
-  Rows b;  ///< Its rows are as long as those of a, and the elements of both are bytes.
+  /// Its rows are as long as those of a, and the elements of both are bytes. With groups, this is
+  /// the first group's.
+  Rows b;
   Rows out;
   ProductPlan plan;
   /// Scratch: on the CPU the widened rows of a, and on Hopper its shifted copies, if any.
@@ -88,7 +106,8 @@ inline int64_t operand_alignment(const Frame& frame) { return frame.caps().cuda 
 /// row_classes returned, if b was staged by its advice.
 template <ProductEpilogue Epilogue>
 Product make_product(Frame& frame, const KernelTraits& traits, const Rows& a, const Rows& b,
-                     const Rows& out, const Epilogue& epilogue, int classes = 1) {
+                     const Rows& out, const Epilogue& epilogue, int classes = 1,
+                     const GroupTiles* groups = nullptr) {
   ProductShape shape{.m = a.count,
                      .n = b.count,
                      .k_bytes = a.length,
@@ -97,6 +116,10 @@ Product make_product(Frame& frame, const KernelTraits& traits, const Rows& a, co
                      .classes = classes,
                      .column_term_bytes = sizeof(typename Epilogue::ColumnTerm)};
   if constexpr (HasCorrection<Epilogue>) shape.corrects = epilogue.correction.is_active();
+  if (groups != nullptr) {
+    shape.groups = groups->groups;
+    shape.b_rows_apart = groups->b_rows_apart;
+  }
   Rows prepared{};
   if (!frame.caps().cuda) {
     const int64_t most_words = ceil_div(a.length, traits.least_bytes_per_word);

@@ -4,7 +4,8 @@
 //
 // Warp 0       One thread waits until a stage of the ring is empty, then has TMA fill it, in every
 //              block of the cluster that shares the operand.
-// Warps 1-3    Fetch the epilogue's row and column terms for a tile while it is being multiplied.
+// Warps 1-3    Fetch the epilogue's row and column terms for a tile while it is being multiplied,
+//              and the hook's terms, if it has any (sm90_block_terms.cuh).
 // Warps 4-11   One or two warpgroups, 64 rows each, multiply (sm90_multiplier.cuh). Each warp then
 //              gives its 16 rows to its TileWriter. They store nothing before the terms have come,
 //              and so not before the previous kernel has ended.
@@ -18,13 +19,12 @@
 
 #include "cuda/overlap.cuh"
 #include "cuda/shared_memory.cuh"
+#include "product/groups.cuh"
 #include "product/sm90_multiplier.cuh"
 #include "product/sm90_split.cuh"
 #include "product/sm90_writer.cuh"
 
 namespace rabbet::detail::sm90 {
-
-inline constexpr int kTermThreads = 3 * kWarpSize;
 
 template <class Mma, int kColumns, class Scheduler, class Hook, class Epilogue>
 class Block {
@@ -35,22 +35,26 @@ class Block {
   static constexpr int kMostHeld = AddsBlocks<Hook> || kColumns < 192          ? 0
                                    : sizeof(typename Epilogue::ColumnTerm) > 8 ? 2
                                                                                : kColumns / 64;
-  using Writer = TileWriter<Epilogue, kColumns, kMostHeld>;
+  static constexpr bool kGrouped = Scheduler::kGrouped;
+  using Writer = TileWriter<Epilogue, kColumns, kMostHeld, kGrouped>;
 
  public:
   /// Only the widest tiles need more than the 168 registers that 384 threads start with.
-  static constexpr bool kMovesRegisters = kColumns >= (AddsBlocks<Hook> ? 128 : 192);
+  static constexpr bool kMovesRegisters = kColumns >= (AddsBlocks<Hook> ? 96 : 192);
 
   __device__ Block(char* shared, const Operands& operands, const Product& product,
-                   const Scheduler& scheduler, const Epilogue& epilogue)
+                   const Scheduler& scheduler, const Hook& hook, const Epilogue& epilogue)
       : shared_(shared, product.plan.hopper),
         operands_(operands),
         product_(product),
         plan_(product.plan.hopper),
         scheduler_(scheduler),
-        epilogue_(epilogue) {}
+        hook_(hook),
+        epilogue_(epilogue) {
+    if constexpr (kGrouped) scheduler_.table = shared_.group_table();
+  }
 
-  __device__ void set_up() const {
+  __device__ void set_up() {
     const int thread = threadIdx.x;
     const uint32_t consumer_warps = 4 * plan_.warpgroups;
     if (thread < plan_.stages) {
@@ -62,12 +66,20 @@ class Block {
         ptx::mbarrier_init(shared_.inbox_full(), 1);
         expect_bytes(shared_.inbox_full(), plan_.inbox_bytes(split()));
       }
+      BlockTerms<Hook, kColumns>(shared_.stage(0), plan_).set_up();
       prefetch_description(operands_.a);
       prefetch_description(operands_.b[0]);
     }
     ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     ptx::fence_proxy_async(ptx::space_shared);
+    if constexpr (kGrouped) {
+      gpu::await_previous_kernel();
+      gpu::fill_table(scheduler_, product_.a.count, plan_.tile_rows());
+    }
     __syncthreads();
+    unit_count_ = scheduler_.count(plan_.units);
+    // The shuffle tells the compiler that a count from shared memory is the same across the warp.
+    if constexpr (kGrouped) unit_count_ = __shfl_sync(gpu::kAllLanes, unit_count_, 0);
     meet_cluster();
   }
 
@@ -82,7 +94,6 @@ class Block {
   __device__ void load_operands() const {
     const int down = rank() % plan_.cluster_rows;
     const int across = rank() / plan_.cluster_rows;
-    const int a_part = plan_.loaded_rows / plan_.cluster_columns;
     const int b_part = kColumns / plan_.cluster_rows;
     uint16_t a_blocks = 0;
     for (int i = 0; i < plan_.cluster_columns; ++i)
@@ -97,18 +108,31 @@ class Block {
       const Origin origin = start_tile(unit);
       const CUtensorMap& b = operands_.b[origin.row_class < longer_classes];
       const int b_byte = static_cast<int>(origin.row_class * product_.b.pitch_bytes) & ~15;
-      const int b_row = origin.column + down * b_part;
+      const int b_row = rows_of(origin.group).first_of_b + origin.column + down * b_part;
       const int k_first = split() * k_bytes();
       const int a_row = origin.row_class * product_.a.count + origin.row;
+      const int rows =
+          kGrouped ? smaller(origin.end_row - origin.row, plan_.loaded_rows) : plan_.loaded_rows;
+      const int a_rows = kGrouped ? (rows + plan_.box_rows - 1) & -plan_.box_rows : rows;
+      if constexpr (kGrouped) {
+        ring.await_empty(slot);
+        shared_.rows_in(slot.stage) = rows;
+      }
       for (int byte = 0; byte < k_bytes(); byte += kBlockBytes, ring.advance(slot)) {
         char* stage = shared_.stage(slot.stage);
         // If the next kernel started sooner, its prefetch would compete with these loads.
         if (is_last && byte + 8 * kBlockBytes >= k_bytes()) gpu::admit_next_kernel();
-        uint64_t* barrier = ring.start_filling(slot, plan_.stage_bytes());
+        uint64_t* barrier = ring.start_filling(slot, (a_rows + kColumns) * kBlockBytes);
         load_box(stage + (plan_.loaded_rows + down * b_part) * kBlockBytes, b,
                  b_byte + k_first + byte, b_row, barrier, b_blocks);
-        load_box(stage + across * a_part * kBlockBytes, operands_.a, k_first + byte,
-                 a_row + across * a_part, barrier, a_blocks);
+        // The blocks that share a's tile take its boxes in turn. Without groups each has just one.
+#pragma unroll 1
+        for (int row = across * plan_.box_rows; !kGrouped || row < a_rows;
+             row += plan_.cluster_columns * plan_.box_rows) {
+          load_box(stage + row * kBlockBytes, operands_.a, k_first + byte, a_row + row, barrier,
+                   a_blocks);
+          if constexpr (!kGrouped) break;
+        }
       }
     });
   }
@@ -127,11 +151,14 @@ class Block {
     constexpr int kColumnsEach = ceil_div(kColumns, kTermThreads);
     constexpr int kRowsEach = ceil_div(2 * HopperPlan::kWarpgroupRows, kTermThreads);
     const auto own = [](int i) -> int { return threadIdx.x - kWarpSize + i * kTermThreads; };
+    BlockTerms<Hook, kColumns> block_terms(shared_.stage(0), plan_);
     uint32_t parity = 1;
     for_each_unit([&](int unit, bool) {
       const Origin origin = start_tile(unit);
+      block_terms.fetch(hook_, product_, origin, split() * k_bytes() / kBlockBytes, own(0));
       const auto column = [&](int i) {
-        return smaller<int64_t>(plan_.column_of(origin, own(i)), product_.b.count - 1);
+        return origin.group * product_.b.count +
+               smaller<int64_t>(plan_.column_of(origin, own(i)), product_.b.count - 1);
       };
       const auto row = [&](int i) {
         return smaller<int64_t>(origin.row + own(i), product_.a.count - 1);
@@ -168,25 +195,42 @@ class Block {
       if (own(0) == 0) shared_.origin() = origin;
       ptx::mbarrier_arrive(shared_.terms_full());
     });
+    if constexpr (kGrouped) {
+      gpu::clear_ungrouped_rows(scheduler_, product_.out, own(0) / kWarpSize,
+                                kTermThreads / kWarpSize);
+    }
   }
 
   /// `warp` counts from the first that multiplies.
   __device__ void multiply_and_store(int warp) const {
-    Multiplier multiplier(shared_.stage(0), shared_.ring(), plan_, warp / 4, split());
+    Multiplier multiplier(shared_.stage(0), shared_.ring(), plan_, warp, split());
     uint32_t terms_parity = 0;
     if (plan_.prefetched_bytes > 0) prefetch_b(warp * kWarpSize + lane());
     Writer writer(shared_, operands_, product_, epilogue_, warp);
     for_each_unit([&](int, bool is_last) {
+      const auto await_terms = [&] {
+        wait(shared_.terms_full(), terms_parity);
+        terms_parity ^= 1;
+      };
+      if constexpr (kGrouped) {
+        const int rows = __shfl_sync(gpu::kAllLanes, shared_.rows_in(multiplier.await_tile()), 0);
+        if (warp / 4 * HopperPlan::kWarpgroupRows >= rows) {
+          multiplier.skip_tile(writer);
+          await_terms();
+          ptx::mbarrier_arrive(shared_.terms_empty());
+          return;
+        }
+      }
       Sums<kColumns> sums;
       Origin origin;
       multiplier.sum_tile(sums, writer, [&] {
-        wait(shared_.terms_full(), terms_parity);
-        terms_parity ^= 1;
+        await_terms();
         origin = shared_.origin();
+        if constexpr (!kGrouped) origin.end_row = product_.a.count;
         writer.read_terms();
       });
-      const bool has_totals = plan_.splits == 1 || join(sums, warp);
-      if (has_totals && origin.row + 16 * warp < product_.a.count) {
+      const bool has_totals = kGrouped || plan_.splits == 1 || join(sums, warp);
+      if (has_totals && origin.row + 16 * warp < origin.end_row) {
         writer.write(sums, origin, is_last);
       }
       ptx::mbarrier_arrive(shared_.terms_empty());
@@ -198,14 +242,18 @@ class Block {
   /// Calls function(unit, whether it is the last).
   template <class Function>
   __device__ __forceinline__ void for_each_unit(const Function& function) const {
-    const int units = scheduler_.count(plan_.units);
-    for (int unit = ptx::get_sreg_clusterid_x(); unit < units; unit += plan_.clusters) {
-      function(unit, unit + plan_.clusters >= units);
+    for (int unit = ptx::get_sreg_clusterid_x(); unit < unit_count_; unit += plan_.clusters) {
+      function(unit, unit + plan_.clusters >= unit_count_);
     }
   }
 
   __device__ __forceinline__ Origin origin_of(int unit) const {
-    return plan_.origin(scheduler_.place(plan_.units, unit), rank());
+    const TilePlace<int> place = scheduler_.place(plan_.units, unit);
+    return plan_.origin(place, rows_of(place.group), rank());
+  }
+
+  __device__ __forceinline__ GroupRows rows_of(int group) const {
+    return scheduler_.rows(group, product_.a.count);
   }
 
   /// Returns once global memory may be touched. The divisions that find a tile take hundreds of
@@ -231,7 +279,7 @@ class Block {
   /// A cluster's blocks either share operands or split K, so one of these two is 0.
   __device__ int rank() const { return ptx::get_sreg_cluster_ctarank() - split(); }
   __device__ int split() const {
-    return kColumns <= HopperPlan::kWidestSplitTile
+    return !kGrouped && kColumns <= HopperPlan::kWidestSplitTile
                ? ptx::get_sreg_cluster_ctarank() & (plan_.splits - 1)
                : 0;
   }
@@ -241,20 +289,22 @@ class Block {
   const Operands& operands_;
   const Product& product_;
   const HopperPlan& plan_;
-  const Scheduler& scheduler_;
+  Scheduler scheduler_;
+  const Hook& hook_;
   const Epilogue& epilogue_;
+  int unit_count_ = 0;
 };
 
 template <class Mma, int kColumns, class Scheduler, class Hook, class Epilogue>
 __global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
     product_kernel(const __grid_constant__ Operands operands,
                    const __grid_constant__ Product product,
-                   const __grid_constant__ Scheduler scheduler,
+                   const __grid_constant__ Scheduler scheduler, const __grid_constant__ Hook hook,
                    const __grid_constant__ Epilogue epilogue) {
   // The swizzle repeats every 1024 bytes.
   extern __shared__ __align__(1024) char shared[];
-  const Block<Mma, kColumns, Scheduler, Hook, Epilogue> block(shared, operands, product, scheduler,
-                                                              epilogue);
+  Block<Mma, kColumns, Scheduler, Hook, Epilogue> block(shared, operands, product, scheduler, hook,
+                                                        epilogue);
   block.set_up();
 
   constexpr bool kMovesRegisters = decltype(block)::kMovesRegisters;
@@ -278,22 +328,23 @@ __global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
 }
 
 template <class Mma, int kColumns, class Scheduler, class Hook, class Epilogue>
-void launch_product(const Product& product, const Scheduler& scheduler, const Hook& /*hook*/,
+void launch_product(const Product& product, const Scheduler& scheduler, const Hook& hook,
                     const Epilogue& epilogue, const Queue& queue) {
   constexpr auto kKernel = product_kernel<Mma, kColumns, Scheduler, Hook, Epilogue>;
   const HopperPlan& plan = product.plan.hopper;
   gpu::allow_all_shared_memory<kKernel>(queue.caps);
 
   const int64_t out_bytes = size_of(product.out.dtype);
-  const Rows& b = product.b;
+  Rows b = product.b;
+  if constexpr (Scheduler::kGrouped) b.count += (scheduler.groups - 1) * scheduler.b_rows_apart;
   const auto describe_b = [&](int64_t rows, int64_t classes) {
     const int64_t width = (classes - 1) * b.pitch_bytes + b.length;
     return describe_matrix({b.data, b.dtype, rows, width, plan.classes * b.pitch_bytes},
                            kColumns / plan.cluster_rows);
   };
-  Operands operands{describe_matrix(plan.classes > 1 ? product.prepared_a : product.a,
-                                    plan.loaded_rows / plan.cluster_columns),
-                    {describe_b(b.count / plan.classes, plan.classes)}};
+  Operands operands{
+      describe_matrix(plan.classes > 1 ? product.prepared_a : product.a, plan.box_rows),
+      {describe_b(b.count / plan.classes, plan.classes)}};
   if (b.count % plan.classes != 0) {
     operands.b[1] = describe_b(b.count / plan.classes + 1, b.count % plan.classes);
   }
@@ -306,7 +357,7 @@ void launch_product(const Product& product, const Scheduler& scheduler, const Ho
                        .shared_bytes = plan.shared_bytes,
                        .cluster_blocks = plan.cluster_blocks()};
   gpu::launch(kKernel, gpu::starting_early(grid, queue), queue.stream, operands, product, scheduler,
-              epilogue);
+              hook, epilogue);
 }
 
 /// Compiles a kernel for each of the family's widths, and launches the one that the plan names.
@@ -315,7 +366,8 @@ void run_product(const Product& product, const TileScheduler auto& scheduler,
                  const BlockHook auto& hook, const ProductEpilogue auto& epilogue,
                  const Queue& queue) {
   if constexpr (kColumns <= TileWidths::kMost) {
-    if constexpr (kTraits.widths.contains(kColumns)) {
+    constexpr bool kGrouped = std::remove_cvref_t<decltype(scheduler)>::kGrouped;
+    if constexpr ((kGrouped ? kTraits.group_widths : kTraits.widths).contains(kColumns)) {
       if (product.plan.hopper.tile_columns == kColumns) {
         return launch_product<Mma, kColumns>(product, scheduler, hook, epilogue, queue);
       }

@@ -2,7 +2,7 @@
 // runs wgmma on it, and frees the stage once that wgmma has finished reading.
 #pragma once
 
-#include "cuda/wgmma.cuh"
+#include "product/sm90_block_terms.cuh"
 #include "product/sm90_writer.cuh"
 
 namespace rabbet::detail::sm90 {
@@ -22,15 +22,44 @@ struct IntegerMma {
 
 template <class Mma, int kColumns, class Hook>
 class Multiplier {
+  /// With a hook, the widest tile has registers for half a block's sums, and so takes its columns
+  /// in two parts.
+  static constexpr int kParts = kColumns > 192 ? 2 : 1;
+  using Terms = BlockTerms<Hook, kColumns>;
+
  public:
-  /// Stages are freed in each block of the cluster that shares them, from rank `first_block` on.
-  __device__ Multiplier(const char* stages, Ring<> ring, const HopperPlan& plan, int warpgroup,
+  /// `warp` counts from the first that multiplies. Stages are freed in each block of the cluster
+  /// that shares them, from rank `first_block` on.
+  __device__ Multiplier(char* shared, Ring<> ring, const HopperPlan& plan, int warp,
                         int first_block)
-      : stages_(stages),
+      : stages_(shared),
         ring_(ring),
         plan_(plan),
-        warpgroup_(warpgroup),
-        first_block_(first_block) {}
+        warpgroup_(warp / 4),
+        first_block_(first_block),
+        terms_(shared, plan) {
+    terms_.select_rows(warp);
+  }
+
+  /// Returns the stage in which the next tile begins, once that is full.
+  __device__ __forceinline__ int await_tile() const {
+    ring_.await_full(slot_);
+    return slot_.stage;
+  }
+
+  /// For a tile that has no rows for this warpgroup, which must still keep the rings turning.
+  template <class Writer>
+  __device__ __forceinline__ void skip_tile(Writer& writer) {
+#pragma unroll 1
+    for (int left = plan_.k_bytes / kBlockBytes; left > 0; --left, ring_.advance(slot_)) {
+      ring_.await_full(slot_);
+      __syncwarp();
+      release(slot_.stage);
+      terms_.next(left == 1);
+      writer.step();
+    }
+    writer.hold_nothing();
+  }
 
   /// Sums all of K in the tensor cores' own registers. Calls at_end() during the last step.
   template <class Writer, class Function>
@@ -55,29 +84,62 @@ class Multiplier {
     release(previous);
   }
 
-  /// Gives the sum of each block of K to the hook. While one warpgroup is in the hook, the other
-  /// has the tensor cores.
+  /// Gives the sum of each block of K to the hook, while the next block is being multiplied.
   template <class Writer, class Function>
   __device__ __forceinline__ void sum_tile(Sums<kColumns>& totals, Writer&, const Function& at_end)
-    requires AddsBlocks<Hook>
+    requires(AddsBlocks<Hook> && kColumns <= HopperPlan::kWidestDoubledTile)
   {
+#pragma unroll
+    for (uint32_t& total : totals) total = 0;
+    Sums<kColumns> even;
+    Sums<kColumns> odd;
+    int even_stage = start_block(even);
+    int left = plan_.k_bytes / kBlockBytes - 1;
+#pragma unroll 1
+    for (; left >= 2; left -= 2) {
+      const int odd_stage = start_block(odd);
+      finish_block<1>(totals, even, even_stage, false);
+      even_stage = start_block(even);
+      finish_block<1>(totals, odd, odd_stage, false);
+    }
+    if (left == 1) {
+      const int odd_stage = start_block(odd);
+      finish_block<1>(totals, even, even_stage, false);
+      finish_block<0>(totals, odd, odd_stage, true);
+    } else {
+      finish_block<0>(totals, even, even_stage, true);
+    }
+    at_end();
+  }
+
+  /// The same for a wide tile. Here a warpgroup has nothing in flight while it is in the hook, and
+  /// it is the other warpgroup that keeps the tensor cores busy.
+  template <class Writer, class Function>
+  __device__ __forceinline__ void sum_tile(Sums<kColumns>& totals, Writer&, const Function& at_end)
+    requires(AddsBlocks<Hook> && kColumns > HopperPlan::kWidestDoubledTile)
+  {
+    constexpr int kPartColumns = kColumns / kParts;
 #pragma unroll
     for (uint32_t& total : totals) total = 0;
     Stage next = await_stage();
 #pragma unroll 1
-    for (int byte = 0; byte < plan_.k_bytes; byte += kBlockBytes) {
-      Sums<kColumns> sums;
-      start(sums, next, false);
+    for (int left = plan_.k_bytes / kBlockBytes; left > 0; --left) {
       const int stage = slot_.stage;
-      ring_.advance(slot_);
-      if (byte + kBlockBytes < plan_.k_bytes) next = await_stage();
-      wgmma_wait<0>();
-      pin(sums);
-      release(stage);
+      typename Terms::Step terms;
 #pragma unroll
-      for (int i = 0; i < kColumns / 2; ++i) {
-        totals[i] =
-            __float_as_uint(Hook::add(__uint_as_float(totals[i]), __uint_as_float(sums[i])));
+      for (int part = 0; part < kParts; ++part) {
+        Sums<kPartColumns> sums;
+        start(sums, {next.a, next.b + descriptor_step(part * kPartColumns * kBlockBytes)}, false);
+        // Whatever else the step needs is done before the wait, while the tensor cores work.
+        if (part == 0) terms = terms_.next(left == 1);
+        if (part == kParts - 1) {
+          ring_.advance(slot_);
+          if (left > 1) next = await_stage();
+        }
+        wgmma_wait<0>();
+        pin(sums);
+        if (part == kParts - 1) release(stage);
+        add(totals, sums, terms, part * kPartColumns / 2);
       }
     }
     at_end();
@@ -97,7 +159,40 @@ class Multiplier {
             describe_operand(stage + plan_.loaded_rows * kBlockBytes)};
   }
 
-  __device__ __forceinline__ static void start(Sums<kColumns>& sums, Stage stage,
+  /// Returns the stage that the block is in.
+  __device__ __forceinline__ int start_block(Sums<kColumns>& sums) {
+    const int stage = slot_.stage;
+    start(sums, await_stage(), false);
+    ring_.advance(slot_);
+    return stage;
+  }
+
+  /// kLater blocks were started after this one, and stay in flight.
+  template <int kLater>
+  __device__ __forceinline__ void finish_block(Sums<kColumns>& totals, Sums<kColumns>& sums,
+                                               int stage, bool ends_tile) {
+    const typename Terms::Step terms = terms_.next(ends_tile);
+    wgmma_wait<kLater>();
+    pin(sums);
+    release(stage);
+    add(totals, sums, terms, 0);
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ static void add(Sums<kColumns>& totals, const uint32_t (&sums)[kCount],
+                                             const typename Terms::Step& terms, int first) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      uint32_t& total = totals[first + i];
+      total =
+          __float_as_uint(terms.add(__uint_as_float(total), __uint_as_float(sums[i]), first + i));
+      // Otherwise the compiler may put this off, and need more registers for the next wgmma.
+      asm volatile("" : "+r"(total));
+    }
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ static void start(uint32_t (&sums)[kCount], Stage stage,
                                                bool accumulates) {
     wgmma_fence();
 #pragma unroll
@@ -117,6 +212,7 @@ class Multiplier {
   int warpgroup_;
   int first_block_;
   Slot slot_;
+  Terms terms_;
 };
 
 }  // namespace rabbet::detail::sm90

@@ -2,12 +2,16 @@
 #pragma once
 
 #include "cuda/ring.cuh"
+#include "cuda/wgmma.cuh"
 #include "product/product.h"
 #include "rabbet/detail/launch.cuh"
 
 namespace rabbet::detail::sm90 {
 
 using gpu::kWarpSize;
+
+/// The threads that fetch terms.
+inline constexpr int kTermThreads = 3 * kWarpSize;
 
 struct Operands {
   CUtensorMap a;
@@ -40,6 +44,10 @@ class SharedMemory {
   __device__ uint64_t* terms_empty() const { return terms_full() + 1; }
   __device__ uint64_t* inbox_full() const { return terms_full() + 2; }
   __device__ Ring<> ring() const { return {terms_full() + 3, plan_.stages}; }
+
+  /// With groups: the rows of the tile that begins in this stage.
+  __device__ int& rows_in(int stage) const { return at<int>(plan_.groups_offset)[stage]; }
+  __device__ int32_t* group_table() const { return &rows_in(HopperPlan::kMaxStages); }
 
   /// The tile that the terms belong to.
   __device__ HopperPlan::Origin& origin() const {

@@ -26,8 +26,10 @@ __device__ __forceinline__ Pack<Out, 2> round_pair(Compute<Out> first, Compute<O
   return bit_cast<Pack<Out, 2>>(both);
 }
 
-/// kMostHeld is the number of chunks that there are registers to spare for.
-template <class Epilogue, int kColumns, int kMostHeld>
+/// kMostHeld is the number of chunks that there are registers to spare for. With kGrouped, the
+/// rows after a tile's last belong to another tile, so TMA cannot store a warp's rows unless all 16
+/// are the tile's.
+template <class Epilogue, int kColumns, int kMostHeld, bool kGrouped>
 class TileWriter {
   using RowTerm = typename Epilogue::RowTerm;
   using ColumnTerm = typename Epilogue::ColumnTerm;
@@ -68,7 +70,8 @@ class TileWriter {
     if constexpr (HasCorrection<Epilogue>) {
       if (epilogue_.correction.is_active()) correct(sums);
     }
-    const Origin corner{tile.row + 16 * warp_, tile.column, tile.row_class};
+    const Origin corner{tile.row + 16 * warp_, tile.column, tile.row_class, tile.group,
+                        tile.end_row};
     if constexpr (WritesBits<Epilogue>) {
       write_bits(sums, corner);
     } else {
@@ -149,7 +152,7 @@ class TileWriter {
     const int row = corner.row + lane() / 4 + lane() % 2 * 8;
     const int column = corner.column + lane() % 4 / 2 * 32 * kWords;
     const int end = smaller<int64_t>(product_.b.count, corner.column + kColumns);
-    if (row < product_.a.count)
+    if (row < corner.end_row)
       gpu::store_bits(product_.out.row<uint8_t>(row) + column / 8, words, end - column);
   }
 
@@ -159,7 +162,8 @@ class TileWriter {
     constexpr int kWidth = 128 / sizeof(Out);
     constexpr int kChunks = ceil_div(kColumns, kWidth);
     constexpr int kFirstHeld = kChunks - (sizeof(Out) <= 4 ? kMostHeld : 0);
-    const bool holds = kFirstHeld < kChunks && operands_.stores_by_tma && !is_last;
+    const bool by_tma = operands_.stores_by_tma && (!kGrouped || corner.row + 16 <= corner.end_row);
+    const bool holds = kFirstHeld < kChunks && by_tma && !is_last;
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       const Chunk chunk = convert<Out>(sums, i * kWidth);
@@ -169,12 +173,19 @@ class TileWriter {
       }
       char* staging = free_staging();
       stage<sizeof(Out)>(chunk, staging);
-      const Origin at{corner.row, corner.column + i * kWidth, corner.row_class};
-      if (operands_.stores_by_tma) {
+      const Origin at{corner.row, corner.column + i * kWidth, corner.row_class, corner.group,
+                      corner.end_row};
+      if (by_tma) {
         send(staging, at.column * sizeof(Out), at.row);
       } else {
         __syncwarp();
-        store_elements<Out>(staging, at, smaller(kWidth, kColumns - i * kWidth));
+        if (kGrouped && operands_.stores_by_tma) {
+          store_pieces(staging, at, sizeof(Out));
+          // free_staging() counts on one group of TMA stores for each chunk, even an empty one.
+          ptx::cp_async_bulk_commit_group();
+        } else {
+          store_elements<Out>(staging, at, smaller(kWidth, kColumns - i * kWidth));
+        }
         hold_nothing();
       }
     }
@@ -251,11 +262,23 @@ class TileWriter {
     if (lane() == 0) store_box(operands_.out, byte, row, staging, plan_.out_exceeds_l2);
   }
 
+  /// For a group's last rows, where TMA could address them but would store too many.
+  __device__ __forceinline__ void store_pieces(const char* staging, Origin corner,
+                                               int element_bytes) const {
+    const int byte = corner.column * element_bytes + lane() % 8 * 16;
+    if (byte >= product_.out.length * element_bytes) return;
+#pragma unroll 1
+    for (int r = lane() / 8; corner.row + r < corner.end_row; r += kWarpSize / 8) {
+      *reinterpret_cast<uint4*>(product_.out.row(corner.row + r) + byte) =
+          *reinterpret_cast<const uint4*>(staging + swizzled(r, lane() % 8 * 16));
+    }
+  }
+
   /// For rows that TMA cannot address, and tiles that do not end where its boxes do.
   template <class Out>
   __device__ __forceinline__ void store_elements(const char* staging, Origin corner,
                                                  int width) const {
-    const int rows = smaller<int64_t>(16, product_.a.count - corner.row);
+    const int rows = smaller(16, corner.end_row - corner.row);
 #pragma unroll 1
     for (int c = lane(); c < width && plan_.column_of(corner, c) < product_.b.count;
          c += kWarpSize) {

@@ -1,6 +1,7 @@
 // The plans of the GPU kernels, which need no GPU to test.
 #include "product/plan.h"
 
+#include <algorithm>
 #include <cmath>
 #include <set>
 
@@ -16,13 +17,15 @@ constexpr DeviceCaps kH100{.cuda = true, .hopper = true, .sm_count = 132};
 
 void expect_within_limits(const ProductShape& shape, const HopperPlan& plan, int sm_count) {
   EXPECT_LE(plan.shared_bytes, HopperPlan::kMaxSharedBytes);
-  EXPECT_TRUE(shape.traits.widths.contains(plan.tile_columns));
+  const TileWidths widths = shape.groups > 0 ? shape.traits.group_widths : shape.traits.widths;
+  EXPECT_TRUE(widths.contains(plan.tile_columns));
   EXPECT_GE(plan.stages, 2);
   EXPECT_LE(plan.stages, HopperPlan::kMaxStages);
   EXPECT_LE(plan.blocks * plan.shared_bytes, sm_count * HopperPlan::kMaxSharedBytes);
   EXPECT_EQ(plan.blocks % plan.cluster_blocks(), 0);
   // The swizzle repeats every 8 rows, and TMA's boxes have at most 256.
-  EXPECT_EQ(plan.loaded_rows % (8 * plan.cluster_columns), 0);
+  EXPECT_EQ(plan.box_rows % 8, 0);
+  EXPECT_EQ(plan.loaded_rows % plan.box_rows, 0);
   EXPECT_EQ(plan.tile_columns % (8 * plan.cluster_rows), 0);
   EXPECT_GE(plan.loaded_rows, std::min<int64_t>(shape.m, plan.tile_rows()));
   EXPECT_GE(int64_t{plan.k_bytes} * plan.splits, shape.k_bytes);
@@ -43,7 +46,8 @@ void expect_each_tile_once(const ProductShape& shape, const HopperPlan& plan) {
   std::set<std::pair<int, int>> seen;
   for (int unit = 0; unit < plan.units.down * plan.units.across; ++unit) {
     for (int rank = 0; rank < plan.sharing_blocks(); ++rank) {
-      const auto [row, column, row_class] = plan.origin(AllTiles{}.place(plan.units, unit), rank);
+      const auto [row, column, row_class, group, end_row] =
+          plan.origin(AllTiles{}.place(plan.units, unit), {0, shape.m, 0}, rank);
       const bool is_last = row + plan.tile_rows() == shape.m;
       ASSERT_TRUE(row % plan.tile_rows() == 0 || (is_last && plan.splits == 1));
       ASSERT_EQ(column % plan.tile_columns, 0);
@@ -61,7 +65,7 @@ void expect_each_tile_once(const ProductShape& shape, const HopperPlan& plan) {
 }
 
 TEST(HopperPlans, CoverEachElementOnceWithinTheLimits) {
-  constexpr KernelTraits kTraits[] = {kInt8Traits, kFloat8Traits, kBitTraits};
+  constexpr KernelTraits kTraits[] = {kInt8Traits, kFloat8Traits, kBlockFloat8Traits, kBitTraits};
   std::mt19937 engine(0);
   const auto size = [&](double most_bits) {
     return static_cast<int64_t>(std::exp2(std::uniform_real_distribution(0.0, most_bits)(engine)));
@@ -71,7 +75,7 @@ TEST(HopperPlans, CoverEachElementOnceWithinTheLimits) {
                              size(15),
                              size(21),
                              2 << trial % 3,
-                             kTraits[trial / 3 % 3],
+                             kTraits[trial / 3 % 4],
                              trial % 7 == 0 ? 4 : 1,
                              4 << trial / 9 % 3,
                              trial % 2 == 0};
@@ -85,8 +89,43 @@ TEST(HopperPlans, CoverEachElementOnceWithinTheLimits) {
   }
 }
 
+TEST(HopperPlans, CoverEachGroupsRowsOnceWhateverTheOffsets) {
+  unsigned seed = 0;
+  for (const int groups : {1, 8, 128, 4096}) {
+    for (const int m : {1, 50, 3000, 300000}) {
+      const ProductShape shape{.m = m,
+                               .n = 700,
+                               .k_bytes = 2048,
+                               .out_bytes = 2,
+                               .traits = kBlockFloat8Traits,
+                               .groups = groups,
+                               .b_rows_apart = 700};
+      const HopperPlan plan = plan_product(shape, kH100).hopper;
+      expect_within_limits(shape, plan, kH100.sm_count);
+
+      auto offsets = test::random_integers<int32_t>(groups, -1, m + 1, ++seed);
+      if (seed % 3 != 0) std::sort(offsets.begin(), offsets.end());
+      std::vector<int32_t> table(GroupTiles::table_size(groups));
+      const GroupTiles tiles{{offsets.data(), DType::kInt32, 1}, groups, 700, table.data()};
+      tiles.fill_table(m, plan.tile_rows());
+      EXPECT_LE(tiles.count(plan.units), plan.units.down * plan.units.across);
+      std::set<std::pair<int, int>> seen;
+      int64_t rows = 0;
+      for (int unit = 0; unit < tiles.count(plan.units); ++unit) {
+        const TilePlace<int> place = tiles.place(plan.units, unit);
+        const HopperPlan::Origin tile = plan.origin(place, tiles.rows(place.group, m), 0);
+        ASSERT_LT(tile.row, tile.end_row);
+        ASSERT_TRUE(seen.emplace(tile.row, tile.column).second);
+        rows += std::min(plan.tile_rows(), tile.end_row - tile.row);
+      }
+      const int64_t end = std::clamp(*std::max_element(offsets.begin(), offsets.end()), 0, m);
+      EXPECT_EQ(rows, end * plan.units.across);
+    }
+  }
+}
+
 TEST(HopperPlans, LeaveToThePortableKernelWhatTmaCannotAddress) {
-  for (const ProductShape shape :
+  for (const ProductShape& shape :
        {ProductShape{8, 8, 0, 4}, {int64_t{1} << 31, 1, 16, 4}, {1, int64_t{1} << 29, 16, 4}}) {
     EXPECT_EQ(plan_product(shape, kH100).path, ProductPath::kPortable);
   }

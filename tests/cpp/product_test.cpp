@@ -92,6 +92,64 @@ TEST_P(Quant, Float8HoldsSmallIntegersExactly) {
   }
 }
 
+std::vector<Float8E4M3FN> as_float8(const std::vector<int8_t>& values) {
+  std::vector<Float8E4M3FN> result;
+  result.reserve(values.size());
+  for (const int8_t value : values) result.emplace_back(static_cast<float>(value));
+  return result;
+}
+
+TEST_P(Quant, BlockScalesWeighEachBlockOfK) {
+  for (const auto [m, n, k] : {Shape{1, 130, 200}, {70, 129, 144}, {5, 8, 4400}}) {
+    const int64_t blocks = (k + 127) / 128;
+    const int64_t across = (n + 127) / 128;
+    const auto a = random_integers<int8_t>(m * k, -3, 3);
+    const auto b = random_integers<int8_t>(n * k, -3, 3, 1);
+    const auto scale_a = random_integers<float>(m * blocks, 1, 9);
+    const auto scale_b = random_integers<float>(across * blocks, 1, 9, 1);
+    const TensorView out = poisoned<float>({m, n});
+    run(quant::scaled_mm_workspace, quant::scaled_mm,
+        {put(as_float8(a), {m, k}), put(as_float8(b), {n, k}).transposed(),
+         put(scale_a, {m, blocks}), put(scale_b, {across, blocks}).transposed(), out});
+    EXPECT_EQ(get<float>(out), sums<float>({m, n, k}, [&](auto i, auto j) {
+                const float scale = scale_a[i / k * blocks + i % k / 128] *
+                                    scale_b[j / k / 128 * blocks + j % k / 128];
+                return a[i] * b[j] * static_cast<int>(scale);
+              }));
+  }
+}
+
+TEST_P(Quant, EachGroupHasItsOwnWeights) {
+  constexpr int64_t kM = 220;
+  constexpr int64_t kN = 24;
+  constexpr int64_t kK = 144;
+  const std::vector<int32_t> offsets = {-5, 3, 1, 150, 213};
+  const int64_t groups = std::ssize(offsets);
+  const auto a = random_integers<int8_t>(kM * kK, -3, 3);
+  const auto b = random_integers<int8_t>(groups * kN * kK, -3, 3, 1);
+  const auto expected = sums<float>({kM, kN, kK}, [&](auto i, auto j) {
+    const int64_t row = i / kK;
+    const int group = row < 3 ? 1 : row < 150 ? 3 : 4;
+    return row < 213 ? a[i] * b[group * kN * kK + j] * (group + 1) : 0;
+  });
+  const auto check = [&](const TensorView& a_view, TensorView b_view, int64_t blocks,
+                         const Dims& scale_shape) {
+    std::vector<float> scale_b(TensorView(nullptr, DType::kInt8, scale_shape).numel());
+    for (int64_t i = 0; i < std::ssize(scale_b); ++i) {
+      const int64_t group = i * groups / std::ssize(scale_b);
+      scale_b[i] = static_cast<float>(group + 1);
+    }
+    b_view.strides = {kN * kK, 1, kK};
+    const TensorView out = poisoned<float>({kM, kN});
+    run(quant::grouped_scaled_mm_workspace, quant::grouped_scaled_mm,
+        {a_view, b_view, put(std::vector<float>(kM * blocks, 1), {kM, blocks}),
+         put(scale_b, scale_shape), put(offsets), out});
+    EXPECT_EQ(get<float>(out), expected);
+  };
+  check(put(a, {kM, kK}), put(b, {groups, kK, kN}), 1, {groups, kN});
+  check(put(as_float8(a), {kM, kK}), put(as_float8(b), {groups, kK, kN}), 2, {groups, 2, 1});
+}
+
 TEST_P(Quant, QuantizersRoundTiesToEven) {
   for (const int64_t k : {5, 4100}) {
     std::vector<float> x = {127, 0.5, 1.5, 2.5, -2.5};

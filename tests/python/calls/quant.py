@@ -13,6 +13,19 @@ CALLS = [
         (*INT8S, ((6, 1), "float32"), ((8,), "float32")),
     ),
     Call("zero_point", lambda a, b: quant.scaled_mm(a, b, 1, 2, np.float32, zero_point=3), INT8S),
+    Call(
+        "grouped_scaled_mm",
+        lambda a, b, scale_a, scale_b, offsets: quant.grouped_scaled_mm(
+            a, b, scale_a, scale_b, offsets, "float32"
+        ),
+        (
+            ((24, 48), "int8"),
+            ((3, 48, 8), "int8"),
+            ((24, 1), "float32"),
+            ((3, 8), "float32"),
+            ((3,), "int32"),
+        ),
+    ),
     Call("int_mm", quant.int_mm, INT8S),
     Call("quantize", lambda x: quant.quantize(x)[:2], (FLOAT,)),
     Call("asymmetric", lambda x: quant.quantize(x, symmetric=False), (FLOAT,)),
@@ -36,6 +49,17 @@ CONTRACTS = {
         bias="None | float[N]",
         zero_point="None | int -128..127",
         b_colsum="None | int32[N]",
+    ),
+    "grouped_scaled_mm": Contract(
+        "1 <= G <= 4096",
+        a="int8[M, K]",
+        b="a[G, K, N]",
+        scale_a="float[one] | float[M] | float[M, 1]",
+        scale_b="float[G, N] | float[G, 1, N] | float[G, N, 1]",
+        offsets="int32/int64[G]",
+        out_dtype="dtype",
+        bias="None | float[G, N]",
+        out="None",
     ),
     "int_mm": Contract(**FACTORS),
     "quantize": Contract(

@@ -24,8 +24,11 @@ void bit_product(const Product& product, const BitEpilogue& epilogue, const Queu
       return sm90::bit_product(product, epilogue, queue);
     }
   }
-  std::visit([&](const auto& chosen) { run_product<BitMma>(product, AllTiles{}, chosen, queue); },
-             epilogue);
+  std::visit(
+      [&](const auto& chosen) {
+        run_product<BitMma>(product, AllTiles{}, NoHook{}, chosen, queue);
+      },
+      epilogue);
 }
 
 }  // namespace rabbet::detail::gpu

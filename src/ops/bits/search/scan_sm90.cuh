@@ -301,9 +301,6 @@ class ScanBlock {
     return count;
   }
 
-  /// What moves an operand's description on by so many bytes.
-  __device__ static uint32_t descriptor_step(uint32_t bytes) { return bytes / 16; }
-
   __device__ static int lane() { return threadIdx.x % kWarpSize; }
   __device__ int span() const { return kDepth > 0 ? kBlockBytes : scan_.span_bytes; }
   __device__ int step_stride() const { return scan_.warpgroups * kStepQueries; }

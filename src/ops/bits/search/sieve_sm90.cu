@@ -12,9 +12,9 @@ constexpr int kDigitRows = 8;
 template <class Score, int kDepth>
 class SieveBlock : public ScanBlock<kDepth, false, Score::kDigitPlanes> {
   using Base = ScanBlock<kDepth, false, Score::kDigitPlanes>;
-  using Base::codes_in, Base::count_row, Base::descriptor_step, Base::first_query_, Base::lane,
-      Base::queries_at, Base::queries_full, Base::ring, Base::scan_, Base::shared_, Base::span,
-      Base::step_stride, Base::worker_;
+  using Base::codes_in, Base::count_row, Base::first_query_, Base::lane, Base::queries_at,
+      Base::queries_full, Base::ring, Base::scan_, Base::shared_, Base::span, Base::step_stride,
+      Base::worker_;
 
   using Sieve = gpu::Sieve<Score, kTileRows / 64>;
   using Terms = typename Sieve::Terms;

@@ -34,16 +34,38 @@ struct Float8Mma {
   }
 };
 
+/// The converted operands leave registers for a tile of only this width.
+constexpr int kWide = 64;
+
 }  // namespace
 
-void float8_product(const Product& product, const Float8Epilogue& epilogue, const Queue& queue) {
+void float8_product(const Product& product, const AnyScheduler& scheduler,
+                    const Float8Epilogue& epilogue, const Queue& queue) {
   if constexpr (kBuiltForHopper) {
     if (product.plan.path == ProductPath::kHopper) {
-      return sm90::float8_product(product, epilogue, queue);
+      return sm90::float8_product(product, scheduler, epilogue, queue);
     }
   }
-  // The converted operands leave registers for a tile of only this width.
-  run_product<Float8Mma, 64>(product, AllTiles{}, epilogue, queue);
+  std::visit(
+      [&](const auto& tiles) {
+        run_product<Float8Mma, kWide>(product, tiles, NoHook{}, epilogue, queue);
+      },
+      scheduler);
+}
+
+void block_float8_product(const Product& product, const AnyScheduler& scheduler,
+                          const BlockScales& scales, const Float8Epilogue& epilogue,
+                          const Queue& queue) {
+  if constexpr (kBuiltForHopper) {
+    if (product.plan.path == ProductPath::kHopper) {
+      return sm90::block_float8_product(product, scheduler, scales, epilogue, queue);
+    }
+  }
+  std::visit(
+      [&](const auto& tiles) {
+        run_product<Float8Mma, kWide>(product, tiles, scales, epilogue, queue);
+      },
+      scheduler);
 }
 
 }  // namespace rabbet::detail::gpu

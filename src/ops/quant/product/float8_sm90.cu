@@ -13,8 +13,23 @@ struct Float8Mma {
 
 }  // namespace
 
-void float8_product(const Product& product, const Float8Epilogue& epilogue, const Queue& queue) {
-  run_product<Float8Mma, kFloat8Traits>(product, AllTiles{}, Promotion{}, epilogue, queue);
+void float8_product(const Product& product, const AnyScheduler& scheduler,
+                    const Float8Epilogue& epilogue, const Queue& queue) {
+  std::visit(
+      [&](const auto& tiles) {
+        run_product<Float8Mma, kFloat8Traits>(product, tiles, Promotion{}, epilogue, queue);
+      },
+      scheduler);
+}
+
+void block_float8_product(const Product& product, const AnyScheduler& scheduler,
+                          const BlockScales& scales, const Float8Epilogue& epilogue,
+                          const Queue& queue) {
+  std::visit(
+      [&](const auto& tiles) {
+        run_product<Float8Mma, kBlockFloat8Traits>(product, tiles, scales, epilogue, queue);
+      },
+      scheduler);
 }
 
 }  // namespace rabbet::detail::sm90

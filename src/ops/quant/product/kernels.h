@@ -8,11 +8,21 @@
 
 namespace rabbet::detail {
 
-inline constexpr KernelTraits kInt8Traits{.widths = {16, 32, 48, 64, 96, 128, 192, 256},
-                                          .least_bytes_per_word = 2};
-/// Promotion takes twice the registers for sums, which leaves none for the widest tile.
-inline constexpr KernelTraits kFloat8Traits{
-    .widths = {16, 32, 48, 64, 96, 128, 192}, .least_bytes_per_word = 1, .hook_cycles = 400};
+inline constexpr TileWidths kByteWidths = {16, 32, 48, 64, 96, 128, 192, 256};
+inline constexpr TileWidths kGroupWidths = {64, 128, 256};
+
+inline constexpr KernelTraits kInt8Traits{
+    .widths = kByteWidths, .group_widths = kGroupWidths, .least_bytes_per_word = 2};
+/// Without block scales, a tile of 128 columns keeps the tensor cores busier than one of 256.
+inline constexpr KernelTraits kFloat8Traits{.widths = {16, 32, 48, 64, 96, 128, 192},
+                                            .group_widths = kGroupWidths,
+                                            .least_bytes_per_word = 1,
+                                            .hook_cycles = 50};
+inline constexpr KernelTraits kBlockFloat8Traits{.widths = kByteWidths,
+                                                 .group_widths = kGroupWidths,
+                                                 .least_bytes_per_word = 1,
+                                                 .hook_cycles = 150,
+                                                 .has_block_terms = true};
 
 /// sums[n] = the sum of row n of b. `constant` is set to `value` by the same launch.
 struct RowSumsProblem {
@@ -22,19 +32,27 @@ struct RowSumsProblem {
   int32_t value;
 };
 
-RABBET_DECLARE_KERNELS(void int8_product(const Product& product, const Int8Epilogue& epilogue,
-                                         const Queue& queue);
-                       void float8_product(const Product& product, const Float8Epilogue& epilogue,
-                                           const Queue& queue);
-                       void int8_row_sums(const RowSumsProblem& problem, const Queue& queue);)
+// clang-format off
+#define RABBET_BYTE_PRODUCTS                                                                  \
+  void int8_product(const Product& product, const AnyScheduler& scheduler,                    \
+                    const Int8Epilogue& epilogue, const Queue& queue);                        \
+  void float8_product(const Product& product, const AnyScheduler& scheduler,                  \
+                      const Float8Epilogue& epilogue, const Queue& queue);                    \
+  void block_float8_product(const Product& product, const AnyScheduler& scheduler,            \
+                            const BlockScales& scales, const Float8Epilogue& epilogue,        \
+                            const Queue& queue);
+// clang-format on
 
-namespace amx {
-void int8_product(const Product& product, const Int8Epilogue& epilogue);
-}
+RABBET_DECLARE_KERNELS(RABBET_BYTE_PRODUCTS)
+RABBET_DECLARE_KERNELS(void int8_row_sums(const RowSumsProblem& problem, const Queue& queue);)
 
 namespace sm90 {
-void int8_product(const Product& product, const Int8Epilogue& epilogue, const Queue& queue);
-void float8_product(const Product& product, const Float8Epilogue& epilogue, const Queue& queue);
-}  // namespace sm90
+RABBET_BYTE_PRODUCTS
+}
+
+namespace amx {
+void int8_product(const Product& product, const AnyScheduler& scheduler,
+                  const Int8Epilogue& epilogue);
+}
 
 }  // namespace rabbet::detail

@@ -81,4 +81,30 @@ struct Promotion {
   RABBET_HOST_DEVICE static float add(float total, float sum) { return total + sum; }
 };
 
+/// The hook that multiplies the sum of each block of K by its two scales.
+struct BlockScales {
+  static constexpr int kTermColumns = 128;
+
+  /// The scales along K of the first row, and of the first columns of the first group.
+  Strided a;
+  Strided b;
+  // The bytes from those to the scales of the next row, the next 128 columns and the next group.
+  int64_t row_bytes;
+  int64_t column_bytes;
+  int64_t group_bytes;
+
+  [[nodiscard]] RABBET_HOST_DEVICE Strided row(int64_t m) const {
+    return {static_cast<const char*>(a.data) + m * row_bytes, a.dtype, a.stride};
+  }
+  [[nodiscard]] RABBET_HOST_DEVICE Strided column(int group, int64_t n) const {
+    const int64_t offset = group * group_bytes + n / kTermColumns * column_bytes;
+    return {static_cast<const char*>(b.data) + offset, b.dtype, b.stride};
+  }
+
+  template <class Floats>
+  RABBET_HOST_DEVICE static Floats add(Floats total, Floats sum, float row, float column) {
+    return total + row * column * sum;
+  }
+};
+
 }  // namespace rabbet::detail

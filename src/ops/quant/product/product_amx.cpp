@@ -68,8 +68,9 @@ struct MatrixTile {
 
 }  // namespace
 
-void int8_product(const Product& product, const Int8Epilogue& epilogue) {
-  CpuProduct<Int8Kernel, MatrixTile>(product).run(AllTiles{}, epilogue);
+void int8_product(const Product& product, const AnyScheduler& scheduler,
+                  const Int8Epilogue& epilogue) {
+  CpuProduct<Int8Kernel, NoHook, MatrixTile>(product).run(scheduler, epilogue);
 }
 
 }  // namespace rabbet::detail::amx

@@ -100,19 +100,27 @@ struct Float8Kernel {
 
 }  // namespace
 
-void float8_product(const Product& product, const Float8Epilogue& epilogue,
-                    const Queue& /*queue*/) {
-  CpuProduct<Float8Kernel>(product).run(AllTiles{}, epilogue);
+void float8_product(const Product& product, const AnyScheduler& scheduler,
+                    const Float8Epilogue& epilogue, const Queue& /*queue*/) {
+  CpuProduct<Float8Kernel>(product).run(scheduler, epilogue);
 }
 
-void int8_product(const Product& product, const Int8Epilogue& epilogue,
-                  [[maybe_unused]] const Queue& queue) {
+void block_float8_product(const Product& product, const AnyScheduler& scheduler,
+                          const BlockScales& scales, const Float8Epilogue& epilogue,
+                          const Queue& /*queue*/) {
+  CpuProduct<Float8Kernel, BlockScales>(product, scales).run(scheduler, epilogue);
+}
+
+void int8_product(const Product& product, const AnyScheduler& scheduler,
+                  const Int8Epilogue& epilogue, [[maybe_unused]] const Queue& queue) {
 #ifdef __AVX512VNNI__
-  if (queue.caps.isa == Isa::amx && product.a.count > kStreamedRows) {
-    return amx::int8_product(product, epilogue);
+  const auto* grouped = std::get_if<GroupTiles>(&scheduler);
+  const int64_t groups = grouped != nullptr ? grouped->groups : 1;
+  if (queue.caps.isa == Isa::amx && product.a.count > kStreamedRows * groups) {
+    return amx::int8_product(product, scheduler, epilogue);
   }
 #endif
-  CpuProduct<Int8Kernel>(product).run(AllTiles{}, epilogue);
+  CpuProduct<Int8Kernel>(product).run(scheduler, epilogue);
 }
 
 void int8_row_sums(const RowSumsProblem& problem, const Queue& /*queue*/) {

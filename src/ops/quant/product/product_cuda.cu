@@ -28,13 +28,16 @@ __global__ void __launch_bounds__(kThreads) row_sums_kernel(RowSumsProblem probl
 
 }  // namespace
 
-void int8_product(const Product& product, const Int8Epilogue& epilogue, const Queue& queue) {
+void int8_product(const Product& product, const AnyScheduler& scheduler,
+                  const Int8Epilogue& epilogue, const Queue& queue) {
   if constexpr (kBuiltForHopper) {
     if (product.plan.path == ProductPath::kHopper) {
-      return sm90::int8_product(product, epilogue, queue);
+      return sm90::int8_product(product, scheduler, epilogue, queue);
     }
   }
-  run_product<Int8Mma>(product, AllTiles{}, epilogue, queue);
+  std::visit(
+      [&](const auto& tiles) { run_product<Int8Mma>(product, tiles, NoHook{}, epilogue, queue); },
+      scheduler);
 }
 
 void int8_row_sums(const RowSumsProblem& problem, const Queue& queue) {

@@ -38,9 +38,14 @@ void shift_copies(const Product& product, const Queue& queue) {
 
 }  // namespace
 
-void int8_product(const Product& product, const Int8Epilogue& epilogue, const Queue& queue) {
+void int8_product(const Product& product, const AnyScheduler& scheduler,
+                  const Int8Epilogue& epilogue, const Queue& queue) {
   if (product.plan.hopper.classes > 1) shift_copies(product, queue);
-  run_product<Int8Mma, kInt8Traits>(product, AllTiles{}, NoHook{}, epilogue, queue);
+  std::visit(
+      [&](const auto& tiles) {
+        run_product<Int8Mma, kInt8Traits>(product, tiles, NoHook{}, epilogue, queue);
+      },
+      scheduler);
 }
 
 }  // namespace rabbet::detail::sm90
