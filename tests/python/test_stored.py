@@ -192,7 +192,17 @@ class Folder:
 
     def resume(self, _stored, path):
         state = rabbet.hf.load_w8a8(path).state_dict()
-        return {name: (x * values(*x.shape).double()).sum() for name, x in state.items()}
+        return {name: (x.double() * values(*x.shape).double()).sum() for name, x in state.items()}
+
+
+@dataclasses.dataclass
+class MixtureFolder(Folder):
+    scheme: str
+
+    def store(self, path):
+        model = tiny_models.mixture("mixtral", num_hidden_layers=1, num_local_experts=2)
+        rabbet.hf.quantize_model(model, scheme=self.scheme, head=True)
+        rabbet.hf.save_w8a8(model, path)
 
 
 def frozen_network():
@@ -226,6 +236,12 @@ ENTRIES = {
     "functions": Functions(),
     "index": Index("cosine", None),
     "index_kept": Index("l2", "bfloat16"),
+    "float8_linear": Module(
+        lambda: rabbet.nn.Float8Linear.from_float(torch.nn.Linear(130, 5), block=True),
+        values(4, 130),
+    ),
+    "float8_mixture": MixtureFolder("float8"),
+    "fp8_mixture": MixtureFolder("float8_block"),
 }
 
 

@@ -4,7 +4,11 @@ import torch
 import transformers
 
 from rabbet.nn import Int8Linear
+from rabbet.nn._schemes import Quantized
 
+SCHEMES = ["int8", "float8", "float8_block"]
+# Rounding to int8 costs about 0.5% in each operand, and to float8's three bits about 2.6%.
+ERRORS = {"int8": 0.03, "float8": 0.1, "float8_block": 0.1}
 VOCABULARY = 96
 IDS = torch.randint(VOCABULARY, (3, 12), generator=torch.Generator().manual_seed(1))
 
@@ -27,6 +31,20 @@ def make(family, device="cpu", dtype=torch.float32, **overrides):
             if parameter.ndim == 1:
                 parameter.add_(0.1 * torch.randn_like(parameter))
     return model.to(device).eval()
+
+
+def mixture(family, device="cpu", dtype=torch.float32, **overrides):
+    """With experts whose share of the result is large enough to show a mistake in them."""
+    options = {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+    if family == "deepseek_v3":
+        options |= {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_key_value_heads": 2}
+        options |= {"first_k_dense_replace": 1, "kv_lora_rank": 16, "q_lora_rank": 16}
+        options |= {"qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
+    model = make(family, device, dtype, **options | overrides)
+    for name, parameter in model.named_parameters():
+        if ".experts." in name:
+            parameter.data *= 3 * (32 / model.config.hidden_size) ** 0.5
+    return model
 
 
 SMALL = {
@@ -81,6 +99,10 @@ def logits(model):
 
 def int8_names(model):
     return [name for name, module in model.named_modules() if isinstance(module, Int8Linear)]
+
+
+def quantized_names(model):
+    return [name for name, module in model.named_modules() if isinstance(module, Quantized)]
 
 
 def relative_error(actual, expected):

@@ -1,4 +1,4 @@
-"""Which float layers an Int8Linear can stand in for."""
+"""Which float layers an 8-bit one can stand in for."""
 
 import collections
 from collections.abc import Iterator
@@ -57,6 +57,18 @@ def base_layers(model: torch.nn.Module) -> Iterator[tuple[str, FloatLinear, bool
 def _only_calls_its_base(adapter: Any) -> bool:
     is_lora = (type(adapter).__module__, type(adapter).__name__) == _LORA_LINEAR
     return is_lora and (adapter.merged or not adapter.lora_variant)
+
+
+def routers(model: torch.nn.Module) -> set[torch.nn.Module]:
+    """The modules that choose among experts, where a small error changes the whole result."""
+    return {
+        module
+        for block in model.modules()
+        if isinstance(getattr(block, "experts", None), torch.nn.Module)
+        for name, child in block.named_children()
+        if name in ("gate", "router")
+        for module in child.modules()
+    }
 
 
 def tied_modules(model: torch.nn.Module) -> set[torch.nn.Module]:

@@ -1,4 +1,4 @@
-"""Loads a model in the compressed-tensors W8A8 layout, from a folder or the hub."""
+"""Loads a model with 8-bit weights and activations, from a folder or the hub."""
 
 import copy
 import json
@@ -11,6 +11,7 @@ import transformers
 
 from rabbet.hf import _plugin
 from rabbet.hf._folder import unfinished_save
+from rabbet.hf._read_config import find_config
 
 _OP = "rabbet.hf.load_w8a8"
 
@@ -29,12 +30,13 @@ _REFUSED_ARGUMENTS = ("gguf_file", "output_loading_info", "quantization_config",
 
 
 def load_w8a8(name_or_folder: str | os.PathLike[str], **from_pretrained_arguments: Any) -> Any:
-    """Load a W8A8 model of `save_w8a8` or llm-compressor, with `Int8Linear` layers.
+    """Load an int8 or float8 model, with `Int8Linear` or `Float8Linear` layers and 8-bit experts.
 
-    No float weights are allocated for those layers. Weights are symmetric int8, by channel or by
-    tensor. Activations are int8, symmetric or not, and dynamic by token or static by tensor. Any
-    other scheme, a missing or misshapen tensor, an unusable scale and a cut-off file are a
-    `ValueError` that names it.
+    No float weights are allocated for those. It reads what `save_w8a8` and llm-compressor write:
+    symmetric weights by channel or by tensor, with activations that are dynamic by token or static
+    by tensor; and float8 in blocks of 128, also with `"quant_method": "fp8"`. Any other scheme, a
+    missing or misshapen tensor, an unusable scale and a cut-off file are a `ValueError` that names
+    it.
 
     Args:
         name_or_folder: A folder, or a model's name on the Hugging Face hub.
@@ -62,9 +64,8 @@ def load_w8a8(name_or_folder: str | os.PathLike[str], **from_pretrained_argument
         config, arguments = transformers.AutoConfig.from_pretrained(
             config, return_unused_kwargs=True, **location, **arguments
         )
-    config.quantization_config = _plugin.request(
-        getattr(config, "quantization_config", None), arguments.get("key_mapping")
-    )
+    config.quantization_config = _plugin.request(find_config(config), arguments.get("key_mapping"))
+    vars(config).pop("compression_config", None)
     if dtype == "auto":
         # Left to itself, transformers would go by the first float tensor, which may be a scale.
         dtype = config.dtype or torch.float32

@@ -7,10 +7,11 @@ _torch_hook.require_torch("rabbet.nn")
 from rabbet.nn._binary import BinaryLinear, FrozenBinaryLinear  # noqa: E402
 from rabbet.nn._freeze import freeze_binary  # noqa: E402
 from rabbet.nn._hyper import HyperConnection, HyperHead  # noqa: E402
-from rabbet.nn._int8_linear import Int8Linear  # noqa: E402
+from rabbet.nn._linear import Float8Linear, Int8Linear  # noqa: E402
 
 __all__ = [
     "BinaryLinear",
+    "Float8Linear",
     "FrozenBinaryLinear",
     "HyperConnection",
     "HyperHead",
@@ -19,5 +20,12 @@ __all__ = [
 ]
 
 # Pickles name a class by its module, and the private one is free to move.
-for _module in (BinaryLinear, FrozenBinaryLinear, HyperConnection, HyperHead, Int8Linear):
+for _module in (
+    BinaryLinear,
+    Float8Linear,
+    FrozenBinaryLinear,
+    HyperConnection,
+    HyperHead,
+    Int8Linear,
+):
     _module.__module__ = __name__

@@ -11,14 +11,15 @@ from typing import Any, NoReturn
 from torch import nn
 
 
-def guard_merging(kind: type[nn.Module]) -> None:
-    """Make `merge` raise in every adapter that has a layer of this class as its base."""
+def guard_merging(*kinds: type[nn.Module]) -> None:
+    """Make `merge` raise in every adapter that has a layer of these classes as its base."""
 
     def on_new_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if name == "base_layer" and isinstance(child, kind) and hasattr(parent, "merge"):
-            vars(parent)["merge"] = functools.partial(refuse, kind.__name__, "merged into")
+        if name == "base_layer" and isinstance(child, kinds) and hasattr(parent, "merge"):
+            kind = next(kind.__name__ for kind in kinds if isinstance(child, kind))
+            vars(parent)["merge"] = functools.partial(refuse, kind, "merged into")
             if getattr(parent, "merged_adapters", None):
-                vars(parent)["unmerge"] = functools.partial(refuse, kind.__name__, "taken out of")
+                vars(parent)["unmerge"] = functools.partial(refuse, kind, "taken out of")
 
     nn.modules.module.register_module_module_registration_hook(on_new_submodule)
 

@@ -59,6 +59,21 @@ def zero_with_derivative(tensor: Tensor) -> Tensor:
     return tensor - tensor.detach()
 
 
+def keep(ctx: Any, *tensors: Tensor) -> None:
+    """Save a layer's own tensors for the backward pass, where `kept` gives them back."""
+    ctx.unsaved = ()
+    # Autograd refuses to save the tensors of a layer that was made in inference mode.
+    if not torch.compiler.is_compiling() and any(t.is_inference() for t in tensors):
+        ctx.unsaved = tensors
+    else:
+        ctx.save_for_backward(*tensors)
+
+
+def kept(ctx: Any) -> tuple[Tensor, ...]:
+    tensors: tuple[Tensor, ...] = ctx.unsaved or ctx.saved_tensors
+    return tensors
+
+
 class RowWise(torch.autograd.Function):
     """A function that treats each row of its first argument, [..., features], separately."""
 

@@ -7,22 +7,26 @@ import pytest
 import torch
 
 from rabbet.hf import load_w8a8, quantize_model, save_w8a8
-from rabbet.nn import Int8Linear
-from tiny_models import IDS, assert_equal, int8_names, logits, make, relative_error
+from rabbet.nn import Float8Linear, Int8Linear
+from tiny_models import ERRORS, IDS, assert_equal, int8_names, logits, make, relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:Unsupported layer type", "error:rabbet")
 
 
 def with_lora(model, **options):
     config = peft.LoraConfig(**{"r": 4, "target_modules": ".*_proj"} | options)
-    config._register_custom_module({Int8Linear: peft.tuners.lora.Linear})
+    config._register_custom_module(
+        dict.fromkeys([Int8Linear, Float8Linear], peft.tuners.lora.Linear)
+    )
     torch.manual_seed(0)
     return peft.get_peft_model(model, config).eval()
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_lora_trains_on_an_int8_base(torch_device, checkpointing):
-    base = quantize_model(make("llama", torch_device.device))
+@pytest.mark.parametrize(
+    ("scheme", "checkpointing"), [("int8", False), ("int8", True), ("float8_block", False)]
+)
+def test_lora_trains_on_an_8_bit_base(torch_device, scheme, checkpointing):
+    base = quantize_model(make("llama", torch_device.device), scheme=scheme)
     if checkpointing:
         base.gradient_checkpointing_enable()
     model, ids = with_lora(base).train(), IDS.to(torch_device.device)
@@ -36,6 +40,11 @@ def test_lora_trains_on_an_int8_base(torch_device, checkpointing):
     moved = [bool(p.grad.any()) for name, p in model.named_parameters() if "lora_B" in name]
     assert moved == [True] * 14
     assert losses[-1] < losses[0] - 0.3
+
+
+def test_an_adapter_is_not_rounded_to_float8():
+    bases = make("llama"), quantize_model(make("llama"), scheme="float8")
+    assert_equal(*(peft.get_peft_model_state_dict(with_lora(base)) for base in bases))
 
 
 def test_prompt_tuning_leaves_the_prompts_encoder_float():
@@ -58,11 +67,12 @@ def test_quantising_keeps_an_unmerged_lora(calibration):
     assert all(parameter.grad.any() for parameter in trained)
 
 
-def test_dora_sees_the_dequantised_weight():
+@pytest.mark.parametrize("scheme", ["int8", "float8"])
+def test_dora_sees_the_dequantised_weight(scheme):
     options = {"use_dora": True, "init_lora_weights": False}
     model = with_lora(make("llama"), **options)
-    on_int8 = with_lora(quantize_model(make("llama")), **options)
-    assert relative_error(logits(on_int8), logits(model)) < 0.03
+    on_8_bits = with_lora(quantize_model(make("llama"), scheme=scheme), **options)
+    assert relative_error(logits(on_8_bits), logits(model)) < ERRORS[scheme]
 
 
 def test_other_adapters_keep_their_float_layers():
@@ -75,12 +85,12 @@ def test_other_adapters_keep_their_float_layers():
 
 
 @pytest.mark.parametrize("safe_merge", [False, True])
-def test_merging_into_int8_is_refused(safe_merge):
-    first = with_lora(quantize_model(make("llama")), init_lora_weights=False)
+def test_merging_into_8_bits_is_refused(safe_merge):
+    first = with_lora(quantize_model(make("llama"), scheme="float8"), init_lora_weights=False)
     second = quantize_model(with_lora(make("llama"), init_lora_weights=False))
     for model in (first, copy.deepcopy(second)):
         before = logits(model)
-        with pytest.raises(TypeError, match=r"Int8Linear: an adapter cannot be merged"):
+        with pytest.raises(TypeError, match=r"8Linear: an adapter cannot be merged"):
             model.merge_and_unload(safe_merge=safe_merge)
         assert_equal(logits(model), before)
 

@@ -4,9 +4,7 @@ import json
 import warnings
 
 import pytest
-import torch
 import transformers
-from safetensors.torch import load_file, save_file
 
 from rabbet.hf import load_w8a8, quantize_model, save_w8a8
 from tiny_models import IDS, assert_equal, int8_names, logits, make, relative_error
@@ -59,7 +57,8 @@ def test_a_model_quantises_and_reloads(tmp_path, family):
 def test_float_experts_and_routers_are_ignored_by_their_stored_names(
     tmp_path, family, block, parts
 ):
-    save_w8a8(quantize_model(build(family)), tmp_path, max_shard_size=20000)
+    model = quantize_model(build(family), skip=("lm_head", "experts"))
+    save_w8a8(model, tmp_path, max_shard_size=20000)
     ignore = json.loads((tmp_path / "config.json").read_bytes())["quantization_config"]["ignore"]
     names = ["gate", *(f"experts.{expert}.{part}" for expert in (0, 1) for part in parts)]
     expected = [f"model.layers.{layer}.{block}.{name}" for layer in (0, 1) for name in names]
@@ -72,17 +71,6 @@ def test_save_pretrained_warns_of_what_transformers_misreads(tmp_path, family):
     with pytest.warns(UserWarning, match=r"misread this folder.*load_w8a8"):
         model.save_pretrained(tmp_path)
     assert_equal(logits(load_w8a8(tmp_path)), logits(model))
-
-
-def test_int8_experts_are_refused_by_name(tmp_path):
-    save_w8a8(quantize_model(build("qwen3_moe")), tmp_path)
-    tensors = load_file(tmp_path / "model.safetensors")
-    for name in [name for name in tensors if ".experts." in name]:
-        tensors[name] = tensors[name].to(torch.int8)
-        tensors[f"{name}_scale"] = torch.ones(len(tensors[name]), 1)
-    save_file(tensors, tmp_path / "model.safetensors")
-    with pytest.raises(ValueError, match=r"experts\..*expected float experts"):
-        load_w8a8(tmp_path)
 
 
 def test_layers_that_are_stored_together_are_not_saved_half_quantised(tmp_path):

@@ -1,10 +1,23 @@
 import copy
+import weakref
 
 import pytest
 import torch
 
-from rabbet.hf import quantize_model
-from tiny_models import IDS, VOCABULARY, assert_equal, int8_names, logits, make, relative_error
+from rabbet import quant
+from rabbet.hf import load_w8a8, quantize_model, save_w8a8
+from tiny_models import (
+    ERRORS,
+    IDS,
+    SCHEMES,
+    VOCABULARY,
+    assert_equal,
+    int8_names,
+    logits,
+    make,
+    quantized_names,
+    relative_error,
+)
 
 FAMILIES = ["gpt2", "llama"]
 EVERY_LAYER = ("lm_head", "c_attn", "c_fc", "c_proj")
@@ -56,7 +69,8 @@ def test_layers_that_do_more_than_a_product_stay_float():
             return 2 * super().forward(x)
 
     parts = [Doubling(4, 4), torch.nn.MultiheadAttention(4, 1), torch.nn.Linear(4, 4)]
-    assert int8_names(quantize_model(torch.nn.ModuleList(parts))) == ["2"]
+    with pytest.warns(UserWarning, match=r"only 17% .* largest that stays float is 1\.in_proj"):
+        assert int8_names(quantize_model(torch.nn.ModuleList(parts))) == ["2"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -134,6 +148,9 @@ def interrupted():
         ({"alpha": 1.5}, ValueError, "alpha is 1.5"),
         ({"alpha": float("nan")}, ValueError, "alpha is nan"),
         ({"alpha": "half"}, TypeError, "alpha is 'half'"),
+        ({"scheme": "int4"}, ValueError, "scheme is 'int4'"),
+        ({"head": "yes"}, TypeError, "head is 'yes'"),
+        ({"model": torch.nn.LayerNorm(2), "head": True}, ValueError, "gives no linear layer"),
         ({"skip": None}, TypeError, "skip is None"),
         ({"calibration": "text"}, TypeError, "calibration is a str"),
         ({"calibration": []}, ValueError, "calibration has no tokens"),
@@ -167,3 +184,55 @@ def test_nan_is_reported_before_anything_changes(block, message):
     with pytest.raises(ValueError, match=f"NaN or infinity {message}"):
         quantize_model(model, [IDS])
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3", "phi3", "gemma2", "gemma3_text"])
+def test_other_families_are_smoothed(family):
+    model = make(family)
+    before, state = logits(model), copy.deepcopy(model.state_dict())
+    quantize_model(model, [IDS], skip=(*EVERY_LAYER, "qkv_proj", "gate_up_proj"))
+    changed = [name for name, new in model.state_dict().items() if not new.equal(state[name])]
+    assert sum("layernorm" in name for name in changed) == 4
+    assert relative_error(logits(model), before) < 1e-5
+
+
+def test_smoothing_makes_up_for_the_rounding_of_a_gain_stored_less_one():
+    model = make("gemma2", dtype=torch.bfloat16)
+    norm, (reader, *_) = first_norm_and_readers(model)
+    norm.weight.data[3] = 400
+    before = (1 + norm.weight.float()) * reader
+    quantize_model(model, [IDS], alpha=0.9, skip=EVERY_LAYER)
+    # One rounding to bfloat16, of the reader's weight.
+    torch.testing.assert_close((1 + norm.weight.float()) * reader, before, rtol=2**-8, atol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_tied_head_gets_weights_of_its_own(torch_device, tmp_path, family, scheme):
+    model = make(family, torch_device.device, tie_word_embeddings=True)
+    before, embedding, config = logits(model), model.lm_head.weight.detach().clone(), model.config
+    quantize_model(model, [IDS], scheme=scheme, head=True)
+    model.tie_weights()
+    assert "lm_head" in quantized_names(model)
+    assert 0 < relative_error(logits(model), before) < ERRORS[scheme]
+    assert (model.config.tie_word_embeddings, config.tie_word_embeddings) == (False, True)
+    save_w8a8(model, tmp_path)
+    loaded = load_w8a8(tmp_path).to(torch_device.device)
+    assert_equal(logits(loaded), logits(model))
+    assert_equal(loaded.get_input_embeddings().weight, embedding)
+
+
+@pytest.mark.parametrize("calibration", [None, [IDS]], ids=["plain", "smoothed"])
+def test_float_weights_are_dropped_as_they_are_replaced(monkeypatch, calibration):
+    model, quantize, alive = make("llama"), quant.quantize, []
+    weights = [weakref.ref(p) for name, p in model.named_parameters() if "_proj" in name]
+
+    def counting(*args, **kwargs):
+        alive.append(sum(weight() is not None for weight in weights))
+        return quantize(*args, **kwargs)
+
+    monkeypatch.setattr(quant, "quantize", counting)
+    quantize_model(model, calibration)
+    # The layers that read one norm, three at most, are replaced together.
+    assert max(done + count for done, count in enumerate(alive)) <= len(weights) + 2
+    assert len(alive) == len(weights)

@@ -138,7 +138,7 @@ def test_a_parent_that_reads_a_weight_is_noticed():
     with pytest.warns(UserWarning, match=r"skip=\('lm_head', 'read', 'stack.0'\)"):
         quantize_model(Reader(nn.Linear))
     with pytest.warns(UserWarning, match=r"skip=\('lm_head', 'linear1', 'linear2'\)"):
-        quantize_model(nn.TransformerEncoderLayer(4, 2, 4))
+        quantize_model(nn.TransformerEncoderLayer(4, 2, 16))
     model, x = Reader(BinaryLinear), torch.randn(3, 4)
     with pytest.warns(UserWarning, match="freeze_binary leaves read, stack.0 unchanged"):
         frozen = freeze_binary(model)

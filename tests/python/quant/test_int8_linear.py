@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rabbet
-from rabbet.nn import Int8Linear
+from rabbet.nn import Float8Linear, Int8Linear
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
@@ -34,6 +34,38 @@ def test_matches_the_formula(torch_device, shape, dtype, bias):
     assert out.requires_grad
     # One rounding to the dtype, after a few in float32 on values of order 1.
     torch.testing.assert_close(out.cpu().double(), expected, rtol=torch.finfo(dtype).eps, atol=1e-6)
+
+
+@pytest.mark.parametrize("block", [False, True])
+def test_a_float8_layer_matches_the_formula(torch_device, block):
+    torch.manual_seed(0)
+    linear = torch.nn.Linear(300, 130).to(torch_device.device)
+    linear.weight.data[:128, 128:] *= 50
+    layer = Float8Linear.from_float(linear, block=block).half()
+    assert (layer.weight.dtype, layer.bias.dtype) == (torch.float8_e4m3fn, torch.float16)
+    assert layer.weight_scale.shape == ((2, 3) if block else (130, 1))
+    # Float8 keeps three bits, down to 2^-6 of the scale.
+    torch.testing.assert_close(layer.dequantize(), linear.weight, rtol=2**-4, atol=1e-5)
+
+    x = torch.randn(2, 3, 300, device=torch_device.device, requires_grad=True)
+    parts = []
+    for part in x.detach().split(128 if block else 300, -1):
+        scale = part.abs().amax(-1, keepdim=True) / part.new_tensor(448)
+        parts.append((part / scale).to(torch.float8_e4m3fn).double() * scale)
+    expected = torch.cat(parts, -1) @ layer.dequantize().double().T + layer.bias
+    out = layer(x)
+    assert (out - expected).norm() < 2e-3 * expected.norm()
+    out.backward(out.detach())
+    torch.testing.assert_close(x.grad, out.detach() @ layer.dequantize())
+
+    fresh = Float8Linear(300, 130, block=block).to(torch_device.device)
+    fresh.load_state_dict(layer.state_dict())
+    torch.compiler.reset()
+    compiled = torch.compile(fresh, fullgraph=True, backend="aot_eager")
+    for other in (copy.deepcopy(layer), compiled):
+        assert torch.equal(other(x), out)
+    with pytest.raises(TypeError, match=r"Float8Linear.load_state_dict: weight has dtype"):
+        fresh.load_state_dict(layer.state_dict() | linear.state_dict())
 
 
 def test_from_float_holds_the_quantised_weight_and_its_own_bias(torch_device):
@@ -63,7 +95,7 @@ def test_state_dicts_and_pickles_restore_the_layer(torch_device):
     x = torch.randn(4, 37, device=torch_device.device)
     assert torch.equal(fresh(x), layer(x))
     assert torch.equal(pickle.loads(pickle.dumps(layer))(x), layer(x))
-    assert b"_int8_linear" not in pickle.dumps(layer)
+    assert b"_linear" not in pickle.dumps(layer)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
