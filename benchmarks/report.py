@@ -13,6 +13,8 @@ RESULTS = pathlib.Path(__file__).with_name("results.json")
 PAGE = RESULTS.parent.parent / "docs" / "benchmarks.md"
 MARK = "<!-- `make bench` writes the rest of this page from benchmarks/results.json. -->\n"
 FAMILIES = {
+    "models": "Whole models",
+    "compiled": "Whole models, compiled",
     "mhc": "mHC",
     "quant": "int8 and float8",
     "bits": "1-bit products",

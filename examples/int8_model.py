@@ -1,9 +1,11 @@
-"""Quantise a Hugging Face language model to int8, and compare it with the float one.
+"""Quantise a Hugging Face language model to 8 bits, and compare it with the float one.
 
-    python examples/int8_model.py [MODEL] [--save FOLDER]
+    python examples/int8_model.py [MODEL] [--scheme SCHEME] [--head] [--save FOLDER]
 
-Runs on the GPU if there is one. The text is Python's own language reference, which comes with the
-interpreter: its start calibrates SmoothQuant, and what follows measures perplexity.
+If MODEL is an int8 or float8 checkpoint already, it is loaded and run as it is. Runs on the GPU if
+there is one, where generation uses a static cache and so first compiles for a while. The text is
+Python's own language reference, which comes with the interpreter: its start calibrates SmoothQuant,
+and what follows measures perplexity.
 """
 
 import argparse
@@ -34,11 +36,13 @@ def parse_arguments() -> argparse.Namespace:
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
         help="a name on the hub, or a folder (default: %(default)s)",
     )
+    parser.add_argument("--scheme", choices=["int8", "float8", "float8_block"], default="int8")
+    parser.add_argument("--head", action="store_true", help="quantise the output layer too")
     parser.add_argument("--prompt", default="The quickest way to learn a new language is")
     parser.add_argument("--new-tokens", type=token_count, default=40, help="to generate")
     parser.add_argument("--calibration-tokens", type=token_count, default=4096)
     parser.add_argument("--perplexity-tokens", type=token_count, default=4096)
-    parser.add_argument("--save", metavar="FOLDER", help="write the int8 model here")
+    parser.add_argument("--save", metavar="FOLDER", help="write the 8-bit model here")
     arguments = parser.parse_args()
     if not arguments.prompt:
         parser.error("--prompt is empty; expected some text to continue")
@@ -59,10 +63,15 @@ def generate(model: Any, tokenizer: Any, prompt: str, new_tokens: int) -> tuple[
     """The greedy continuation, and its tokens a second."""
     inputs = tokenizer(prompt, return_tensors="pt").to(model.device)
     options = {"do_sample": False, "pad_token_id": tokenizer.eos_token_id, **inputs}
-    model.generate(max_new_tokens=2, **options)
+    options |= {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
+    if model.device.type == "cuda":
+        # transformers then compiles the step and replays it as a graph, so the host keeps up.
+        options["cache_implementation"] = "static"
+        torch.compiler.reset()
+    model.generate(**options)
     start = time.perf_counter()
     # Reading the tokens back waits for the GPU.
-    ids = model.generate(min_new_tokens=new_tokens, max_new_tokens=new_tokens, **options).tolist()
+    ids = model.generate(**options).tolist()
     seconds = time.perf_counter() - start
     return tokenizer.decode(ids[0], skip_special_tokens=True), new_tokens / seconds
 
@@ -73,10 +82,13 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(arguments.model)
-        # Most CPUs have no fast 16-bit product, which would flatter the int8 model.
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            arguments.model, dtype="auto" if device == "cuda" else torch.float32
+        config = transformers.AutoConfig.from_pretrained(arguments.model)
+        is_8_bit = hasattr(config, "quantization_config") or hasattr(config, "compression_config")
+        load: Any = (
+            rabbet.hf.load_w8a8 if is_8_bit else transformers.AutoModelForCausalLM.from_pretrained
         )
+        # Most CPUs have no fast 16-bit product, which would flatter the 8-bit model.
+        model = load(arguments.model, dtype="auto" if device == "cuda" else torch.float32)
     except (OSError, ValueError) as error:
         raise SystemExit(f"Cannot load {arguments.model}: {error}") from error
     model.to(device)
@@ -98,9 +110,11 @@ def main() -> None:
         )
 
     print(f"{arguments.model} on {device}")
-    report(str(model.dtype).removeprefix("torch."))
-    rabbet.hf.quantize_model(model, calibration)
-    report("int8")
+    if not is_8_bit:
+        report(str(model.dtype).removeprefix("torch."))
+        rabbet.hf.quantize_model(model, calibration, scheme=arguments.scheme, head=arguments.head)
+    rabbet.hf.fuse_model(model)
+    report("checkpoint" if is_8_bit else arguments.scheme)
     if arguments.save:
         rabbet.hf.save_w8a8(model, arguments.save)
         tokenizer.save_pretrained(arguments.save)
