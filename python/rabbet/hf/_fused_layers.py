@@ -68,7 +68,7 @@ class FusedBlock(torch.nn.Module):
     """Comes before the original class among the bases."""
 
     _joined: dict[str, Joined]
-    _classes: ClassVar[dict[str, type]]
+    _classes: ClassVar[dict[str, Any]]
     """What the attention, a dense MLP and the norms must be."""
 
     @classmethod
