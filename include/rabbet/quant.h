@@ -16,7 +16,7 @@ inline constexpr int64_t kMaxK = 131071;
 inline constexpr int64_t kMaxKWithZeroPoint = 65535;
 
 /// A number, or a float tensor that has one element or one for each row (or column). Its values
-/// are converted to float32.
+/// are converted to float32. Those for the rows of a batch may also be flat: (all rows, 1).
 using Scale = std::variant<float, TensorView>;
 
 /// A number from -128 to 127, or an int32 tensor shaped like a Scale, whose values are not checked.

@@ -20,25 +20,26 @@ inline constexpr bool kBuiltForHopper = true;
 inline constexpr bool kBuiltForHopper = false;
 #endif
 
-/// What a plan may know of the machine.
+/// What the code that chooses kernels and tiles may know about the device.
 struct DeviceCaps {
   bool cuda = false;
-  Isa isa = Isa::baseline;  ///< On the CPU.
+  Isa isa = Isa::baseline;  ///< The instruction set in use, if this is the CPU.
   bool hopper = false;      ///< The sm_90a kernels run here and are not turned off.
   int sm_count = 0;
-  int index = 0;
+  int index = 0;  ///< The GPU's number.
 };
 
 /// Throws ValueError for a GPU that does not exist or that this build cannot use.
 DeviceCaps device_caps(const char* op, Device device);
 
-/// Where a kernel runs.
+/// Where a kernel runs: the device and, on a GPU, the stream.
 struct Queue {
   DeviceCaps caps;
   void* stream = nullptr;
 };
 
-/// What RABBET_CPU_ISA and RABBET_CUDA_PATH do, for tests that cover every path in one process.
+/// Has the effect of these values of RABBET_CPU_ISA and RABBET_CUDA_PATH, so that tests can cover
+/// every path in one process.
 void limit_paths(const char* cpu_isa, const char* cuda_path);
 
 }  // namespace rabbet::detail
@@ -49,7 +50,8 @@ void limit_paths(const char* cpu_isa, const char* cuda_path);
   }
 #define RABBET_DECLARE_CPU_KERNELS(...) RABBET_INSTRUCTION_SETS(RABBET_DECLARE_FOR_ISA, __VA_ARGS__)
 
-/// Use inside rabbet::detail.
+/// Repeats the declarations in the namespace of each instruction set, and in `gpu`. Use it inside
+/// rabbet::detail.
 #define RABBET_DECLARE_KERNELS(...)       \
   RABBET_DECLARE_CPU_KERNELS(__VA_ARGS__) \
   namespace gpu {                         \

@@ -23,24 +23,25 @@ class Checker {
   Checker(const char* op, ArgName first_name, const TensorView& first)
       : op_(op), first_name_(first_name), device_(first.device) {}
 
-  /// The view is well formed, on the right device and of one of these dtypes.
+  /// Throws unless the view is well formed, on the right device and of one of these dtypes.
   void input(ArgName name, const TensorView& view, DTypeSet dtypes) const;
 
-  /// As input(), with exactly this shape.
+  /// The same, and the view must have exactly this shape.
   void input(ArgName name, const TensorView& view, DTypeSet dtypes, const Dims& shape) const;
 
-  /// As input(), and no two elements share an address through a stride of 0.
+  /// Checks as input() does, and that no two elements share an address through a stride of 0.
   void output(ArgName name, const TensorView& view, DTypeSet dtypes, const Dims& shape) const;
 
-  /// The view has between `least` and `most` axes; `form` spells them, as "(..., M, K)".
+  /// Throws unless the view has `least` to `most` axes. `form` is the expected shape as the error
+  /// shows it, such as "(..., M, K)".
   void axes(ArgName name, const TensorView& view, int least, int most, const char* form) const;
 
   void one_element(ArgName name, const TensorView& view) const;
 
-  /// As one_element(), for a value that kernels use where it lies.
+  /// Checks for one element that is also aligned, so that kernels can use it without a copy.
   void one_aligned_element(ArgName name, const TensorView& view) const;
 
-  /// For a size or count that the caller passes as a number.
+  /// Throws unless a size or count that the caller passes as a number lies from `least` to `most`.
   void range(const char* name, int64_t value, int64_t least, int64_t most) const;
 
  private:
@@ -52,7 +53,7 @@ class Checker {
 /// Checks that a is (..., M, K) and b is (K, N), and returns K.
 int64_t check_factors(const char* op, const TensorView& a, const TensorView& b);
 
-/// The size of the last axis, or 1 without one; `back` counts further from the end.
+/// The size of the last axis, or of the one `back` places before it. It is 1 without such an axis.
 inline int64_t last_size(const Dims& shape, int back = 0) {
   return shape.size() > back ? shape[shape.size() - 1 - back] : 1;
 }

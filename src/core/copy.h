@@ -9,7 +9,8 @@
 
 namespace rabbet::detail {
 
-/// The copy as a batch of matrices of 1- to 16-byte units. Strides are in bytes.
+/// A copy, simplified to a batch of matrices. Their entries are units of 1 to 16 bytes, as wide as
+/// the alignment allows, whatever the dtype. Strides are in bytes.
 struct CopyPlan {
   struct Axis {
     int64_t size = 1;
@@ -27,13 +28,14 @@ struct CopyPlan {
   Axis columns;  ///< The axis along which the destination is densest.
   Axis rows;
   bool transposes;  ///< The source is densest along `rows`.
-  /// What follows a row of `to`, up to a multiple of 16 bytes, may be overwritten. A GPU has to
-  /// read memory that it writes only a part of.
+  /// The bytes after each row of `to`, up to a multiple of 16, may be overwritten. That is faster
+  /// on a GPU, which must first read any memory that it writes only in part.
   bool may_pad;
   int64_t batch_size;
   int batch_axes;
   Axis batch[kMaxDims];
 
+  /// Where one matrix of the batch starts, in the source and in the destination.
   [[nodiscard]] RABBET_HOST_DEVICE Offsets matrix(int64_t index) const {
     Offsets offsets;
     for (int axis = 0; axis < batch_axes; ++axis) {
@@ -47,10 +49,10 @@ struct CopyPlan {
 
 CopyPlan plan_copy(const TensorView& to, const TensorView& from);
 
-/// The views must not overlap.
+/// Copies `from` into `to`, which must not overlap it.
 void copy(const TensorView& to, const TensorView& from, const Queue& queue);
 
-/// The same, to scratch that has nothing between its rows to keep.
+/// The same for a destination in the workspace, where the gaps between rows may be overwritten.
 void copy_to_scratch(const TensorView& to, const TensorView& from, const Queue& queue);
 
 RABBET_DECLARE_KERNELS(void copy_tiles(const CopyPlan& plan, const Queue& queue);)

@@ -25,7 +25,7 @@ class DTypeSet {
   uint32_t bits_;
 };
 
-/// Such as "float16, bfloat16 or float32".
+/// Writes the set as errors show it, such as "float16, bfloat16 or float32".
 std::ostream& operator<<(std::ostream& stream, DTypeSet set);
 
 inline constexpr int kDTypeCount = static_cast<int>(DType::kFloat8E4M3FN) + 1;
@@ -56,7 +56,7 @@ void visit(TypeList<Types...> /*types*/, DType dtype, const Function& function) 
 }
 
 #ifdef __CUDACC__
-/// visit(), inside a kernel.
+/// The form of visit() that GPU code can call.
 template <class... Types, class Function>
 __device__ __forceinline__ void visit_on_device(TypeList<Types...>, DType dtype,
                                                 const Function& function) {
@@ -80,8 +80,8 @@ void visit_size(int64_t bytes, const Function& function) {
   }
 }
 
-/// Reads one element of any float dtype, for the small side inputs that are not worth a kernel
-/// for each dtype.
+/// Reads one element of any float dtype. It is for small inputs, such as scales, that are not worth
+/// compiling a kernel once for each dtype.
 template <class To>
 RABBET_HOST_DEVICE To load_float(const void* data, DType dtype, int64_t index) {
   switch (dtype) {

@@ -1,4 +1,5 @@
-// One call's workspace, and the staging of arguments whose layout has no fast path.
+// One call's workspace, and the staging of its arguments. To stage an argument is to copy it into
+// the workspace (or an output back out of it) because the kernel cannot use it as it is laid out.
 //
 // An operator is written once, as a function of its arguments and a `const Context*`:
 //
@@ -37,25 +38,29 @@ class Frame {
   /// Scratch rows, each starting at a multiple of `row_alignment` bytes.
   Rows take_rows(DType dtype, int64_t count, int64_t length, int64_t row_alignment);
 
-  /// The elements in row-major order with no gaps.
+  /// Gives the elements in row-major order with no gaps, staged if they lie otherwise.
   const void* dense_input(const TensorView& view);
   void* dense_output(const TensorView& view);
 
-  /// The last axis as dense rows at one pitch, in ascending order and apart, each starting at a
-  /// multiple of `row_alignment` bytes.
+  /// Gives the view as a matrix whose rows are its last axis, staged if necessary. The rows have no
+  /// gaps inside, are evenly spaced at rising addresses, do not overlap, and start at multiples of
+  /// `row_alignment` bytes.
   Rows rows_input(const TensorView& view, int64_t row_alignment = 1);
   Rows rows_output(const TensorView& view);
 
   /// What rows_input would give, if that needs no copy.
   [[nodiscard]] static std::optional<Rows> as_rows(const TensorView& view, int64_t row_alignment);
 
-  /// The elements in row-major order at one stride, which is 0 for a single element.
+  /// Gives the elements in row-major order at one stride, staged if necessary. The stride is 0 for
+  /// a single element, so a kernel reads that element at every index.
   Strided strided_input(const TensorView& view);
 
-  /// For an input that the kernel reads where it lies. Outputs are kept apart from it.
+  /// Declares an input that the kernel reads without staging. An output that overlaps it is then
+  /// staged, so that writing the output cannot change it.
   void reads(const TensorView& view);
 
-  /// Lets the output `view` be exactly the input `view`, for a kernel that can work in place.
+  /// Does what dense_input does, for a view that the kernel also writes. If it is staged, it is
+  /// copied back afterwards.
   void* dense_in_place(const TensorView& view);
 
   /// With a context: checks it, copies staged inputs in, calls `kernels`, and copies staged outputs
@@ -72,6 +77,7 @@ class Frame {
   void* take_bytes(int64_t count, int64_t size);
   [[nodiscard]] bool overlaps_an_argument(const TensorView& view) const;
 
+  /// A view of the same shape and dtype in the workspace, to stage `view` in.
   TensorView stand_in(const TensorView& view, int64_t row_alignment);
   void check_data(const TensorView& view) const;
 
@@ -81,10 +87,10 @@ class Frame {
   DeviceCaps caps_;
   uintptr_t base_ = 0;
   int64_t used_bytes_ = 0;
-  std::vector<Copy> before_;
-  std::vector<Copy> after_;
+  std::vector<Copy> before_;  ///< The copies that run() makes before the kernels.
+  std::vector<Copy> after_;   ///< Those that it makes after them.
   int direct_count_ = 0;
-  ByteRange direct_[kMaxDirectViews];
+  ByteRange direct_[kMaxDirectViews];  ///< The memory of the arguments that are not staged.
 };
 
 /// Throws unless `ctx` is on `device` and has this much workspace.

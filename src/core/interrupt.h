@@ -8,11 +8,12 @@
 
 namespace rabbet::detail {
 
-/// `check` throws to stop the operator. It is called on the thread that called the operator.
+/// Sets the function that long operators call from time to time, on the thread that called them.
+/// It throws to stop the operator.
 void set_interrupt_check(void (*check)());
 
-/// One for each call of an operator, made on the caller's thread. Only operators that leave their
-/// inputs alone may stop half way.
+/// Tells one call of an operator whether to stop. Make it on the caller's thread, and only in an
+/// operator that does not change its inputs, since the work is left half done.
 class Interruption {
  public:
   Interruption();
@@ -20,11 +21,11 @@ class Interruption {
   Interruption& operator=(const Interruption&) = delete;
   ~Interruption();
 
-  /// Whether to give up. For any thread, inside parallel_for too; it costs about as much as reading
-  /// the clock.
+  /// Whether to give up. Any thread may ask, inside parallel_for too, and asking costs about as
+  /// much as reading the clock.
   [[nodiscard]] bool requested() noexcept;
 
-  /// Throws what the check threw, if it did. For the caller's thread, outside parallel_for.
+  /// Throws what the check threw, if it did. Call it on the caller's thread, outside parallel_for.
   void throw_if_requested();
 
  private:

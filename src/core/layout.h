@@ -16,7 +16,7 @@ constexpr int64_t alignment_of(DType dtype) {
 }
 
 /// The one stride that walks the first `axes` axes in row-major order, if there is one.
-/// It is `if_single` when they hold a single position.
+/// When those axes all have length 1, any stride would do, and the result is `if_single`.
 inline std::optional<int64_t> flat_stride(const TensorView& view, int axes, int64_t if_single) {
   int64_t stride = if_single;
   int64_t count = 1;
@@ -41,7 +41,7 @@ struct ByteRange {
   }
 };
 
-/// Empty for an empty view, and for one that has no memory yet.
+/// The range is empty for a view without elements, and for one that has no memory yet.
 inline ByteRange byte_range(const TensorView& view) {
   if (view.data == nullptr || view.numel() == 0) return {};
   const auto first = reinterpret_cast<uintptr_t>(view.data);
@@ -53,7 +53,7 @@ inline ByteRange byte_range(const TensorView& view) {
   return range;
 }
 
-/// A matrix whose rows are dense, as kernels take it.
+/// A matrix as kernels take it. There may be gaps between its rows, but none within a row.
 struct Rows {
   char* data;
   DType dtype;

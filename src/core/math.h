@@ -8,14 +8,14 @@ namespace rabbet::detail {
 RABBET_HOST_DEVICE float square_root(float x) { return __builtin_sqrtf(x); }
 RABBET_HOST_DEVICE double square_root(double x) { return __builtin_sqrt(x); }
 
-/// NaN if either is.
+/// The larger of two numbers, or NaN if either is NaN.
 template <class T>
 RABBET_HOST_DEVICE T larger_or_nan(T a, T b) {
   const T larger = a < b ? b : a;
   return b == b ? larger : b;
 }
 
-/// Works from the nearer end, so that both ends are exact.
+/// Interpolates from the nearer end, so that weights of 0 and 1 give exactly `from` and `to`.
 template <class T>
 RABBET_HOST_DEVICE T lerp(T from, T to, T weight) {
   const bool near_start = weight < T{0.5} && weight > T{-0.5};

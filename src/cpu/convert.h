@@ -1,5 +1,6 @@
-// Runs of floats to and from the other float dtypes. Kernels convert a block at a time through a
-// buffer in L1, so that they need no copy for each dtype.
+// Converts runs of elements between float32 and the other float dtypes. A kernel converts a block
+// at a time through a buffer that fits the L1 cache, and so need not be compiled once for each
+// dtype.
 #pragma once
 
 #include "core/dtypes.h"
@@ -7,7 +8,8 @@
 
 namespace rabbet::detail::RABBET_TARGET {
 
-/// `count` elements of a float dtype as floats: in `buffer`, unless they are floats already.
+/// Gives `count` elements of a float dtype as float32: `from` itself if it is that already, and
+/// otherwise `buffer`, with the converted values.
 inline const float* as_floats(const void* from, DType dtype, int64_t count, float* buffer) {
   if (dtype == DType::kFloat32) return static_cast<const float*>(from);
   int64_t i = 0;

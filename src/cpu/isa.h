@@ -14,7 +14,7 @@ std::span<const char* const> isa_names();
 /// The fastest instruction set that the processor and the operating system support.
 Isa best_isa();
 
-/// The same among `cap` and the sets that it extends.
+/// The fastest supported one among `cap` and the sets that it extends.
 Isa best_isa(Isa cap);
 
 std::string processor_name();

@@ -71,7 +71,8 @@ RABBET_HOST_DEVICE LaneOf<V> sum_lanes(V vector) {
   }
 }
 
-/// Swaps the off-diagonal squares of side kSide between two rows of a matrix.
+/// One step of transpose(), on two rows that lie kSide apart. In each group of 2 * kSide lanes, the
+/// second half of the upper row trades places with the first half of the lower row.
 template <int kSide, class V, int... kLane>
 RABBET_HOST_DEVICE void swap_squares(V& upper, V& lower, std::integer_sequence<int, kLane...>) {
   constexpr int kCount = sizeof...(kLane);
