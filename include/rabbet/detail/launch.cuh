@@ -27,8 +27,6 @@ struct Grid {
   int cluster_blocks = 1;
   /// The kernel may start while the one before it ends, and waits for it with griddepcontrol.
   bool starts_early = false;
-  /// All blocks are resident at once, so they may wait for each other.
-  bool cooperative = false;
 };
 
 /// An empty grid launches nothing.
@@ -36,7 +34,7 @@ template <class... Params, class... Args>
 void launch(void (*kernel)(Params...), Grid grid, void* stream, Args&&... args) {
   if (grid.blocks == 0) return;
   if (grid.blocks > INT32_MAX) check_cuda(cudaErrorInvalidConfiguration, "launch a kernel");
-  cudaLaunchAttribute attributes[3] = {};
+  cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
   config.blockDim = dim3(grid.threads);
@@ -52,11 +50,6 @@ void launch(void (*kernel)(Params...), Grid grid, void* stream, Args&&... args) 
     cudaLaunchAttribute& early = attributes[config.numAttrs++];
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;
-  }
-  if (grid.cooperative) {
-    cudaLaunchAttribute& together = attributes[config.numAttrs++];
-    together.id = cudaLaunchAttributeCooperative;
-    together.val.cooperative = 1;
   }
   check_cuda(cudaLaunchKernelEx(&config, kernel, std::forward<Args>(args)...), "launch a kernel");
 }
