@@ -31,8 +31,9 @@ def __getattr__(name: str) -> ModuleType:
     raise AttributeError(f"module 'rabbet' has no attribute {name!r}")
 
 
-# Pickles name a function by its module, and these two modules have moved.
+# Pickles of the first release name functions by the private modules in which they stood then.
 sys.modules["rabbet._search"] = bits
 sys.modules["rabbet._runtime"] = sys.modules[__name__]
+vars(sys.modules["rabbet.sparse._assembly"])["from_scipy"] = sparse.from_scipy
 
 _torch_hook.install()
