@@ -23,6 +23,8 @@ ROOT = pathlib.Path(__file__).resolve().parent.parent
 RECORD = ROOT / "tests" / "gpu_record.json"
 TESTS = ROOT / "tests" / "python"
 CORES = len(os.sched_getaffinity(0))
+MOST_SECONDS = 600
+"""For one job, so that a kernel that hangs is named and the other jobs still run."""
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 STEPS = {
     "cpp": "C++ tests",
@@ -102,10 +104,11 @@ def sanitized(tool: str, *command: str) -> list[str]:
 def plan_jobs(cpp_tests: str, gpu_path: str) -> list[Job]:
     """In the order in which they start, with the longest early so that none is left at the end."""
     pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--durations=5"]
-    workers = max(1, min(CORES // 2, 12))
+    workers = min(CORES, 12)
     together = [*pytest, "-m", "gpu and not hub", "-n", str(workers), "--dist", "worksteal"]
     together += [*(f"--ignore={file}" for file in ALONE), str(TESTS)]
-    jobs = [Job("python", "pytest", together, workers)]
+    # These workers and the sanitizers together would run out of memory on a GPU of 80 GB.
+    jobs = [Job("python", "pytest", together, CORES)]
 
     cpp = [cpp_tests, "--gtest_brief=1"]
     on_gpus = "--gtest_filter=*/portable*:*/hopper*"
@@ -143,7 +146,7 @@ def run_jobs(jobs: list[Job]) -> list[Job]:
         began = time.monotonic() - start
         try:
             result = subprocess.run(
-                job.command,
+                ["timeout", "--verbose", "--kill-after=10", str(MOST_SECONDS), *job.command],
                 cwd=ROOT,
                 env=shared | job.environment,
                 stdout=subprocess.PIPE,
