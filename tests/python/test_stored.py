@@ -7,6 +7,7 @@ and run this file with that name as its argument.
 import dataclasses
 import importlib
 import pathlib
+import pkgutil
 import sys
 from collections.abc import Callable
 
@@ -184,6 +185,27 @@ class Functions:
         return [value is getattr(modules[module], name) for (module, name), value in stored.items()]
 
 
+class PrivateNames:
+    """The private classes and functions that pickles of whole models name."""
+
+    def names(self):
+        families = ["Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe"]
+        return [
+            *(f"rabbet.hf._fused_layers:{family}DecoderLayer" for family in families),
+            "rabbet.hf._experts:Experts",
+            "rabbet.hf._joined:Joined",
+            "rabbet.hf._mhc_init:InitWeights",
+            "rabbet.nn._adapters:refuse",
+        ]
+
+    def store(self, _path):
+        return [pkgutil.resolve_name(name) for name in self.names()]
+
+    def resume(self, stored, _path):
+        pairs = zip(stored, self.names(), strict=True)
+        return [value.__name__ == name.partition(":")[2] for value, name in pairs]
+
+
 class Folder:
     def store(self, path):
         model = tiny_models.make("llama")
@@ -234,6 +256,7 @@ ENTRIES = {
     "patched_layers": PatchedLayers(),
     "quantized_model": QuantizedModel(),
     "functions": Functions(),
+    "private_names": PrivateNames(),
     "index": Index("cosine", None),
     "index_kept": Index("l2", "bfloat16"),
     "float8_linear": Module(
