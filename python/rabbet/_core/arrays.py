@@ -222,7 +222,7 @@ def own_kind(op: str, name: str, array: Array) -> Array:
             f"{op}: {name} is of type {type(array).__name__}; expected a NumPy, PyTorch or CuPy "
             "array, or another with __dlpack__."
         )
-    return (_cupy() if array.__dlpack_device__()[0] in _DLPACK_GPUS else np).from_dlpack(array)
+    return from_dlpack(array)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """Linear layers whose weights and inputs are signs: one to train, and one to serve."""
 
 import math
-import numbers
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from rabbet import bits
 from rabbet._torch import gradients, private
 from rabbet.nn import _stored
 from rabbet.nn._autograd import RowWise, needs_autograd, run, zero_with_derivative
+from rabbet.nn._sizes import check_features
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _MAX_IN_FEATURES = 2**24
@@ -137,16 +137,7 @@ class BinaryLinear(torch.nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        op = "rabbet.nn.BinaryLinear"
-        for name, size in (("in_features", in_features), ("out_features", out_features)):
-            if not isinstance(size, numbers.Integral):
-                raise TypeError(f"{op}: {name} is {size!r}; expected an int.")
-            if size < 0:
-                raise ValueError(f"{op}: {name} is {size}; expected 0 or more.")
-        if in_features > _MAX_IN_FEATURES:
-            raise ValueError(
-                f"{op}: in_features is {in_features}; expected at most {_MAX_IN_FEATURES}."
-            )
+        check_features("rabbet.nn.BinaryLinear", in_features, out_features, _MAX_IN_FEATURES)
         super().__init__()
         self.in_features = int(in_features)
         self.out_features = int(out_features)

@@ -1,6 +1,5 @@
 """Linear layers with 8-bit weights and 8-bit activations."""
 
-import numbers
 from collections.abc import Callable
 from types import MappingProxyType
 from typing import Any, Self
@@ -29,6 +28,7 @@ from rabbet.nn._schemes import (
     quantize_weight,
     scale_shape,
 )
+from rabbet.nn._sizes import check_features
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
@@ -139,15 +139,7 @@ class QuantizedLinear(Quantized):
     """In messages."""
 
     def __init__(self, in_features: int, out_features: int, bias: bool) -> None:
-        for name, size in (("in_features", in_features), ("out_features", out_features)):
-            if not isinstance(size, numbers.Integral):
-                raise TypeError(f"{self._name}: {name} is {size!r}; expected an int.")
-            if size < 0:
-                raise ValueError(f"{self._name}: {name} is {size}; expected 0 or more.")
-        if in_features > MAX_IN_FEATURES:
-            raise ValueError(
-                f"{self._name}: in_features is {in_features}; expected at most {MAX_IN_FEATURES}."
-            )
+        check_features(self._name, in_features, out_features, MAX_IN_FEATURES)
         super().__init__()
         self.in_features = int(in_features)
         self.out_features = int(out_features)
