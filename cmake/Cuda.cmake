@@ -1,6 +1,6 @@
 # Decides whether the GPU kernels are built (RABBET_WITH_CUDA), and for which GPUs.
 set(RABBET_WITH_CUDA OFF)
-set(oldest_nvcc 13.0)
+set(oldest_nvcc 12.8)
 
 if(RABBET_CUDA)
   check_language(CUDA)
@@ -21,39 +21,56 @@ if(RABBET_CUDA)
   endif()
 endif()
 
-# There are three kinds of GPU code:
-#   portable      uses only what sm_80 has. It is compiled to PTX once, and assembled for each GPU.
-#   overlapping   also runs on every GPU, but on sm_90 may start while the kernel before it ends. It
-#                 is compiled to PTX twice: for sm_90, and for the others.
+# There are four kinds of GPU code. Compiling a file to PTX takes longer than assembling that, so
+# each kind is compiled for as few architectures as its instructions allow:
+#   portable      uses only what sm_80 has.
+#   overlapping   also runs on every GPU, but on sm_90 may start while the kernel before it ends.
+#   float8        also runs on every GPU, but from sm_89 on uses the float8 instructions.
 #   hopper        runs on sm_90 alone.
 if(NOT RABBET_WITH_CUDA)
   return()
 elseif(RABBET_GPUS STREQUAL "all")
-  # sm_80 code also runs on the other 8.x GPUs, and the driver compiles the PTX for those after sm_90.
-  set(targets sm_80 sm_90 compute_80)
+  # Machine code also runs on the later GPUs of its generation, such as sm_80's on sm_86.
+  set(gpus 80 89 90 100 120)
 elseif(RABBET_GPUS MATCHES "^[0-9]+(,[0-9]+)*$")
-  string(REPLACE "," ";" targets ${RABBET_GPUS})
-  list(REMOVE_DUPLICATES targets)
-  list(TRANSFORM targets PREPEND sm_)
+  string(REPLACE "," ";" gpus ${RABBET_GPUS})
+  list(REMOVE_DUPLICATES gpus)
 else()
   message(FATAL_ERROR
     "RABBET_GPUS is '${RABBET_GPUS}'; expected all, or compute capabilities such as 86,90.")
 endif()
 
-# Adds to `variable` the nvcc flag that compiles for `architecture` and assembles for the GPUs that
-# follow. With no GPUs it adds nothing.
-function(rabbet_gencode variable architecture)
-  if(ARGN)
-    list(JOIN ARGN "," codes)
-    set(${variable} ${${variable}} "--generate-code=arch=${architecture},code=[${codes}]" PARENT_SCOPE)
+# Sets rabbet_gencode_KIND to nvcc's flags. The architectures follow, from the newest down to 80,
+# and each GPU gets machine code from the newest that it can run.
+function(rabbet_gencode kind)
+  set(left ${gpus})
+  if(RABBET_GPUS STREQUAL "all" AND NOT 89 IN_LIST ARGN)
+    list(REMOVE_ITEM left 89)
   endif()
+  foreach(architecture IN LISTS ARGN)
+    set(codes)
+    foreach(gpu IN LISTS left)
+      if(gpu GREATER_EQUAL architecture OR architecture EQUAL 80)
+        list(APPEND codes sm_${gpu})
+        list(REMOVE_ITEM left ${gpu})
+      endif()
+    endforeach()
+    # For a GPU that is newer than all of these, the driver compiles the PTX.
+    if(RABBET_GPUS STREQUAL "all" AND architecture EQUAL ARGV1)
+      list(APPEND codes compute_${architecture})
+    endif()
+    if(codes)
+      list(JOIN codes "," codes)
+      list(APPEND flags "--generate-code=arch=compute_${architecture},code=[${codes}]")
+    endif()
+  endforeach()
+  set(rabbet_gencode_${kind} ${flags} PARENT_SCOPE)
 endfunction()
 
-rabbet_gencode(rabbet_gencode_portable compute_80 ${targets})
-if(sm_90 IN_LIST targets)
+rabbet_gencode(portable 80)
+rabbet_gencode(overlapping 90 80)
+rabbet_gencode(float8 89 80)
+if(90 IN_LIST gpus)
   set(RABBET_WITH_HOPPER ON)
-  list(REMOVE_ITEM targets sm_90)
-  rabbet_gencode(rabbet_gencode_overlapping compute_90 sm_90)
-  rabbet_gencode(rabbet_gencode_hopper compute_90a sm_90a)
+  set(rabbet_gencode_hopper "--generate-code=arch=compute_90a,code=[sm_90a]")
 endif()
-rabbet_gencode(rabbet_gencode_overlapping compute_80 ${targets})

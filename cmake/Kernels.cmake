@@ -8,10 +8,10 @@ if(RABBET_SANITIZE)
 endif()
 
 # Each sources.cmake under src/ calls this, to list the files beside it by how they are compiled:
-# once (HOST), for each instruction set (CPU), for AMX alone, as one of the three kinds of GPU code
+# once (HOST), for each instruction set (CPU), for AMX alone, as one of the four kinds of GPU code
 # that Cuda.cmake describes, or into the Python module.
 function(rabbet_sources)
-  set(kinds HOST CPU AMX PORTABLE OVERLAPPING HOPPER PYTHON)
+  set(kinds HOST CPU AMX PORTABLE OVERLAPPING FLOAT8 HOPPER PYTHON)
   cmake_parse_arguments(listed "" "" "${kinds}" ${ARGN})
   foreach(kind IN LISTS kinds)
     list(TRANSFORM listed_${kind} PREPEND ${CMAKE_CURRENT_LIST_DIR}/)

@@ -1,10 +1,13 @@
 # The module rabbet._C.
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+  OPTIONAL_COMPONENTS Development.SABIModule)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_C NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN rabbet ${rabbet_PYTHON_sources})
+# nanobind ignores STABLE_ABI before Python 3.12.
+nanobind_add_module(_C STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN rabbet
+  ${rabbet_PYTHON_sources})
 rabbet_internal(_C)
 rabbet_precompile(_C nanobind/nanobind.h rabbet/tensor.h optional variant vector)
 target_link_libraries(_C PRIVATE rabbet)

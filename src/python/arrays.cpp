@@ -108,7 +108,7 @@ nb::object as_tuple(const Dims& dims) {
   auto tuple = nb::steal(PyTuple_New(dims.size()));
   if (!tuple.is_valid()) throw nb::python_error();
   for (int axis = 0; axis < dims.size(); ++axis) {
-    PyTuple_SET_ITEM(tuple.ptr(), axis, nb::int_(dims[axis]).release().ptr());
+    PyTuple_SetItem(tuple.ptr(), axis, nb::int_(dims[axis]).release().ptr());
   }
   return tuple;
 }

@@ -55,12 +55,19 @@ void read_copy(const char* op, ArgName name, nb::handle object, TensorView& view
 void check_axes(const char* op, ArgName name, int64_t ndim);
 nb::object as_tuple(const Dims& dims);
 
+/// Fills `items` from place `first` of the tuple, which keeps them alive. Python's stable ABI gives
+/// no pointer to the tuple's own.
+inline void borrow_items(const nb::tuple& tuple, size_t first, std::span<PyObject*> items) {
+  for (PyObject*& item : items)
+    item = PyTuple_GetItem(tuple.ptr(), static_cast<Py_ssize_t>(first++));
+}
+
 /// A reference that is never released, since it must outlive every call and cannot be dropped after
 /// the interpreter has gone.
 inline nb::handle keep(nb::object object) { return object.release(); }
 
 inline bool is_true(nb::handle function, nb::handle argument) {
-  PyObject* result = PyObject_CallOneArg(function.ptr(), argument.ptr());
+  PyObject* result = PyObject_CallFunctionObjArgs(function.ptr(), argument.ptr(), nullptr);
   if (result == nullptr) throw nb::python_error();
   return nb::steal(result).ptr() == Py_True;
 }

@@ -1,5 +1,7 @@
 #include "python/call.h"
 
+#include <nanobind/stl/complex.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -130,9 +132,11 @@ std::optional<double> Call::optional_real(ArgName name, nb::handle object) const
 }
 
 std::complex<double> Call::number(ArgName name, nb::handle object) const {
-  const Py_complex value = PyComplex_AsCComplex(object.ptr());
-  if (value.real == -1 && PyErr_Occurred() != nullptr) refuse_type(op_, name, object, "a number");
-  return {value.real, value.imag};
+  if (PyFloat_CheckExact(object.ptr()) || PyLong_CheckExact(object.ptr()))
+    return real(name, object);
+  std::complex<double> value;
+  if (!nb::try_cast(object, value)) refuse_type(op_, name, object, "a number");
+  return value;
 }
 
 DType Call::dtype(const char* name, nb::handle object, detail::DTypeSet accepted) const {
@@ -233,7 +237,7 @@ nb::object Call::finish() {
   auto arrays = nb::steal(PyTuple_New(result_count_));
   if (!arrays.is_valid()) throw nb::python_error();
   for (int i = 0; i < result_count_; ++i) {
-    PyTuple_SET_ITEM(arrays.ptr(), i, results_[i].array.release().ptr());
+    PyTuple_SetItem(arrays.ptr(), i, results_[i].array.release().ptr());
   }
   return arrays;
 }

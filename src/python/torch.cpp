@@ -141,15 +141,16 @@ nb::object empty_tensor(const TensorView& view) {
 class Needs {
  public:
   void add(PyObject* argument) {
-    if (!PyList_Check(argument) && !PyTuple_Check(argument)) return add_item(argument, true);
-    const std::span items(PySequence_Fast_ITEMS(argument), PySequence_Fast_GET_SIZE(argument));
+    const bool is_list = PyList_Check(argument);
+    if (!is_list && !PyTuple_Check(argument)) return add_item(argument, true);
+    const auto item = is_list ? PyList_GetItem : PyTuple_GetItem;
     // Each look inside a tensor is a cache miss, which a long list is spared where it can be.
-    constexpr size_t kLong = 16;
-    if (items.size() > kLong && !torch_records_gradients()) knows_gradient_ = true;
-    for (size_t i = 0; i < items.size(); ++i) {
-      if (i + kLong < items.size()) __builtin_prefetch(items[i + kLong]);
+    constexpr Py_ssize_t kLong = 16;
+    if (Py_SIZE(argument) > kLong && !torch_records_gradients()) knows_gradient_ = true;
+    for (Py_ssize_t i = 0; i < Py_SIZE(argument); ++i) {
+      if (i + kLong < Py_SIZE(argument)) __builtin_prefetch(item(argument, i + kLong));
       // A list is on the meta device as a whole, or else the kernel's own checks refuse it.
-      add_item(items[i], i == 0);
+      add_item(item(argument, i), i == 0);
     }
   }
 

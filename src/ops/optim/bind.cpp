@@ -287,7 +287,9 @@ class OptimizerStep {
   }
 
   void find_rows(const Group& group, size_t count) {
-    const std::span params(PySequence_Fast_ITEMS(group.params.ptr()) + next_param_, count);
+    PyObject* block[kBlock];
+    const std::span params(block, count);
+    borrow_items(group.params, next_param_, params);
     const size_t width = group.width();
     prefetch_grads(params);
     nb::object own[kBlock];
