@@ -8,10 +8,10 @@ if(RABBET_SANITIZE)
 endif()
 
 # Each sources.cmake under src/ calls this, to list the files beside it by how they are compiled:
-# once (HOST), for each instruction set (CPU), for AMX alone, as one of the four kinds of GPU code
-# that Cuda.cmake describes, or into the Python module.
+# once (HOST), for the instruction sets that InstructionSets.cmake gives that list, as one of the four
+# kinds of GPU code that Cuda.cmake describes, or into the Python module.
 function(rabbet_sources)
-  set(kinds HOST CPU AMX PORTABLE OVERLAPPING FLOAT8 HOPPER PYTHON)
+  set(kinds HOST ${rabbet_cpu_lists} PORTABLE OVERLAPPING FLOAT8 HOPPER PYTHON)
   cmake_parse_arguments(listed "" "" "${kinds}" ${ARGN})
   foreach(kind IN LISTS kinds)
     list(TRANSFORM listed_${kind} PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
@@ -48,10 +48,13 @@ function(rabbet_precompile target)
 endfunction()
 
 function(rabbet_cpu_kernels isa)
-  add_library(rabbet_${isa} OBJECT ${rabbet_${rabbet_source_list_${isa}}_sources})
+  add_library(rabbet_${isa} OBJECT)
+  foreach(list IN LISTS rabbet_lists_${isa})
+    target_sources(rabbet_${isa} PRIVATE ${rabbet_${list}_sources})
+  endforeach()
   rabbet_internal(rabbet_${isa})
   target_compile_definitions(rabbet_${isa} PRIVATE RABBET_TARGET=${isa})
-  if(rabbet_source_list_${isa} STREQUAL "CPU")
+  if("CPU" IN_LIST rabbet_lists_${isa})
     rabbet_precompile(rabbet_${isa} rabbet/tensor.h cpu/simd.h)
   endif()
   # These are optimised in every build type. The linker keeps one copy of a function that was not

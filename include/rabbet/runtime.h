@@ -12,7 +12,8 @@ namespace rabbet {
 /// Such as "0.1.0".
 const char* version();
 
-/// The CPU path in use: "baseline", "avx2", "avx512" or "amx". It is the best that the processor
+/// The CPU path in use. From the slowest, it is "baseline", "avx2", "avxvnni", "avx512vnni",
+/// "avx512" or "amx" on x86, and "baseline" or "dotprod" on Arm. It is the best that the processor
 /// runs, capped by the environment variable RABBET_CPU_ISA. Throws ValueError if that names no
 /// path.
 const char* cpu_isa();

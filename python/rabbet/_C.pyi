@@ -3,6 +3,7 @@ from typing import Any
 
 DTYPE_NAMES: tuple[str, ...]
 ISA_NAMES: tuple[str, ...]
+MAIN_ISA_NAMES: tuple[str, ...]
 NEEDS_GRADIENT: int
 NEEDS_TANGENTS: int
 NEEDS_TRANSFORM: int

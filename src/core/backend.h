@@ -44,9 +44,9 @@ void limit_paths(const char* cpu_isa, const char* cuda_path);
 
 }  // namespace rabbet::detail
 
-#define RABBET_DECLARE_FOR_ISA(isa, extends, kernels, supported, ...) \
-  namespace isa {                                                     \
-  __VA_ARGS__                                                         \
+#define RABBET_DECLARE_FOR_ISA(isa, supported, ...) \
+  namespace isa {                                   \
+  __VA_ARGS__                                       \
   }
 #define RABBET_DECLARE_CPU_KERNELS(...) RABBET_INSTRUCTION_SETS(RABBET_DECLARE_FOR_ISA, __VA_ARGS__)
 
@@ -59,16 +59,21 @@ void limit_paths(const char* cpu_isa, const char* cuda_path);
   }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `name` follows a scope operator
-#define RABBET_KERNEL_IF_ISA(set, extends, kernels, supported, caps, name) \
-  (caps).isa == rabbet::detail::Isa::set ? rabbet::detail::kernels::name:
-#define RABBET_CPU_KERNEL(caps, name) \
-  (RABBET_INSTRUCTION_SETS(RABBET_KERNEL_IF_ISA, caps, name) rabbet::detail::baseline::name)
+#define RABBET_KERNEL_IF_ISA(set, owner, caps, name) \
+  (caps).isa == rabbet::detail::Isa::set ? rabbet::detail::owner::name:
 
-/// The function `name` of the back end that `caps` describes.
+/// The function `name` of the back end that `caps` describes. `list` is the keyword under which its
+/// CPU file stands in sources.cmake.
+#define RABBET_CPU_KERNEL_IN(list, caps, name) \
+  (RABBET_OWNERS_OF_##list(RABBET_KERNEL_IF_ISA, caps, name) rabbet::detail::baseline::name)
 #ifdef RABBET_WITH_CUDA
-#define RABBET_KERNEL(caps, name) \
-  ((caps).cuda ? rabbet::detail::gpu::name : RABBET_CPU_KERNEL(caps, name))
+#define RABBET_KERNEL_IN(list, caps, name) \
+  ((caps).cuda ? rabbet::detail::gpu::name : RABBET_CPU_KERNEL_IN(list, caps, name))
 #else
-#define RABBET_KERNEL(caps, name) RABBET_CPU_KERNEL(caps, name)
+#define RABBET_KERNEL_IN(list, caps, name) RABBET_CPU_KERNEL_IN(list, caps, name)
 #endif
+
+/// The same for the list that most kernels are in.
+#define RABBET_CPU_KERNEL(caps, name) RABBET_CPU_KERNEL_IN(CPU, caps, name)
+#define RABBET_KERNEL(caps, name) RABBET_KERNEL_IN(CPU, caps, name)
 // NOLINTEND(bugprone-macro-parentheses)

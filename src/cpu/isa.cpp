@@ -4,6 +4,8 @@
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 namespace rabbet::detail::cpu {
@@ -12,8 +14,8 @@ namespace {
 #define RABBET_ISA_NAME(isa, ...) #isa,
 constexpr const char* kNames[] = {RABBET_INSTRUCTION_SETS(RABBET_ISA_NAME, )};
 
-#define RABBET_ISA_EXTENDED(isa, extends, ...) Isa::extends,
-constexpr Isa kExtended[] = {RABBET_INSTRUCTION_SETS(RABBET_ISA_EXTENDED, )};
+#define RABBET_ISA_OWNER(isa, owner, ...) Isa::owner,
+constexpr Isa kPopcountOwners[] = {RABBET_OWNERS_OF_POPCOUNT(RABBET_ISA_OWNER, )};
 
 /// Linux lets a process use AMX's registers only once it has asked for permission, as this does.
 bool system_allows([[maybe_unused]] Isa isa) {
@@ -29,7 +31,7 @@ bool is_supported(Isa isa) {
 #ifdef __x86_64__
   __builtin_cpu_init();
 #endif
-#define RABBET_ISA_SUPPORTED(isa, extends, kernels, supported, ...) supported,
+#define RABBET_ISA_SUPPORTED(isa, supported, ...) supported,
   const bool has_features[] = {RABBET_INSTRUCTION_SETS(RABBET_ISA_SUPPORTED, )};
   return has_features[static_cast<int>(isa)] && system_allows(isa);
 }
@@ -38,14 +40,18 @@ bool is_supported(Isa isa) {
 
 std::span<const char* const> isa_names() { return kNames; }
 
-Isa best_isa() {
-  size_t index = std::size(kNames) - 1;
-  while (!is_supported(static_cast<Isa>(index))) --index;
-  return static_cast<Isa>(index);
+std::vector<const char*> main_isa_names() {
+  std::vector<const char*> names;
+  for (size_t index = 0; index < std::size(kNames); ++index) {
+    if (kPopcountOwners[index] == static_cast<Isa>(index)) names.push_back(kNames[index]);
+  }
+  return names;
 }
 
+Isa best_isa() { return best_isa(static_cast<Isa>(std::size(kNames) - 1)); }
+
 Isa best_isa(Isa cap) {
-  while (!is_supported(cap)) cap = kExtended[static_cast<int>(cap)];
+  while (!is_supported(cap)) cap = static_cast<Isa>(static_cast<int>(cap) - 1);
   return cap;
 }
 

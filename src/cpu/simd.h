@@ -1,12 +1,14 @@
 // Vectors as wide as the instruction set that this file is being compiled for.
 //
-// The build compiles each CPU kernel file once for each instruction set, with RABBET_TARGET as the
+// The build compiles each CPU kernel file for several instruction sets, with RABBET_TARGET as the
 // namespace. Whatever such a file defines or instantiates must be in that namespace or be inlined:
 // the linker keeps one copy of an inline function, and might keep the AVX-512 one.
 #pragma once
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include <cstdint>
@@ -102,6 +104,9 @@ RABBET_HOST_DEVICE V multiply_add(V a, V b, V c) {
 #elif defined(__AVX2__)
   if constexpr (std::is_same_v<V, Vec<float>>) return _mm256_fmadd_ps(a, b, c);
   if constexpr (std::is_same_v<V, Vec<double>>) return _mm256_fmadd_pd(a, b, c);
+#elif defined(__aarch64__)
+  if constexpr (std::is_same_v<V, Vec<float>>) return vfmaq_f32(c, a, b);
+  if constexpr (std::is_same_v<V, Vec<double>>) return vfmaq_f64(c, a, b);
 #endif
   return a * b + c;
 }

@@ -121,6 +121,9 @@ void bind_runtime(nb::module_& module) {
   nb::list isas;
   for (const char* name : detail::cpu::isa_names()) isas.append(name);
   module.attr("ISA_NAMES") = nb::tuple(isas);
+  nb::list main_isas;
+  for (const char* name : detail::cpu::main_isa_names()) main_isas.append(name);
+  module.attr("MAIN_ISA_NAMES") = nb::tuple(main_isas);
 
   module.def("version", version);
   module.def("cpu_isa", cpu_isa);

@@ -8,6 +8,7 @@
 #include <cuda_runtime_api.h>
 #endif
 
+#include <algorithm>
 #include <cstring>
 #include <memory>
 #include <random>
@@ -22,9 +23,15 @@
 
 namespace rabbet::test {
 
-inline std::vector<std::string> every_path() {
-  const auto isas = detail::cpu::isa_names();
-  std::vector<std::string> paths(isas.begin(), isas.end());
+/// Only the int8 product has kernels for every instruction set, and needs `with_every_isa`.
+inline std::vector<std::string> every_path(bool with_every_isa = false) {
+  const auto all = detail::cpu::isa_names();
+  const auto main = detail::cpu::main_isa_names();
+  const std::string best = all[static_cast<int>(detail::cpu::best_isa())];
+  std::vector<std::string> paths;
+  for (const std::string isa : all) {
+    if (with_every_isa || isa == best || std::ranges::count(main, isa) > 0) paths.push_back(isa);
+  }
   paths.insert(paths.end(), {"portable", "hopper"});
   return paths;
 }
@@ -120,12 +127,12 @@ class OnEveryPath : public testing::TestWithParam<std::string> {
 }  // namespace rabbet::test
 
 /// Runs the tests of a class derived from OnEveryPath on each instruction set and GPU path.
-#define RABBET_ON_EVERY_PATH(Suite)                                                  \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(::rabbet::test::every_path()), \
+#define RABBET_ON_EVERY_PATH(Suite, ...)                                                        \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(::rabbet::test::every_path(__VA_ARGS__)), \
                            [](const auto& instance) { return instance.param; })
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `Suite` names a class
-#define RABBET_SUITE(Suite)                            \
+#define RABBET_SUITE(Suite, ...)                       \
   class Suite : public ::rabbet::test::OnEveryPath {}; \
-  RABBET_ON_EVERY_PATH(Suite)
+  RABBET_ON_EVERY_PATH(Suite, __VA_ARGS__)
 // NOLINTEND(bugprone-macro-parentheses)

@@ -10,7 +10,7 @@
 namespace rabbet::test {
 namespace {
 
-RABBET_SUITE(Quant);
+RABBET_SUITE(Quant, /*with_every_isa=*/true);
 RABBET_SUITE(Bits);
 
 struct Shape {

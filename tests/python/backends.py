@@ -157,7 +157,13 @@ def _param(backend, missing):
     return pytest.param(backend, id=str(backend), marks=marks)
 
 
-def params(*, frameworks=("numpy", "torch", "cupy"), devices=("cpu", "cuda"), every_path=True):
+def params(
+    *,
+    frameworks=("numpy", "torch", "cupy"),
+    devices=("cpu", "cuda"),
+    every_path=True,
+    isas=rabbet._C.MAIN_ISA_NAMES,
+):
     """The backends as pytest parameters; those that this machine lacks are marked as skipped."""
     best = rabbet.info()["cpu_isa"]
     no_gpu = None if gpu_path() else "no GPU"
@@ -169,7 +175,7 @@ def params(*, frameworks=("numpy", "torch", "cupy"), devices=("cpu", "cuda"), ev
         (Backend("cupy", "cuda", gpu_path() or "hopper"), no_cupy),
     ]
     if every_path:
-        for isa in ISAS:
+        for isa in isas:
             if isa != best:
                 found.append((Backend("torch", "cpu", isa), None if runs(isa) else f"no {isa}"))
         if gpu_path() != "portable":

@@ -36,6 +36,12 @@ def backend(request):
     yield from _use(request.param)
 
 
+@pytest.fixture(params=backends.params(isas=backends.ISAS))
+def int8_backend(request):
+    """The same, and the instruction sets that differ from those only in the int8 product."""
+    yield from _use(request.param)
+
+
 @pytest.fixture(params=backends.params(every_path=False))
 def framework(request):
     """Every framework, on the best path of each device."""

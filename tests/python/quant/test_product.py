@@ -69,13 +69,13 @@ def check(backend, rng, m, n, k, out_dtypes=OUT_DTYPES, zero_points=False):
         pytest.param(17, 13_653, 3420, id="odd-model-batch", marks=pytest.mark.large),
     ],
 )
-def test_bit_exact(backend, rng, m, n, k):
-    check(backend, rng, m, n, k)
+def test_bit_exact(int8_backend, rng, m, n, k):
+    check(int8_backend, rng, m, n, k)
 
 
 @given(m=st.integers(0, 300), n=st.integers(0, 300), k=st.integers(0, 1100), zero=st.booleans())
-def test_bit_exact_on_any_shape(backend, m, n, k, zero):
-    check(backend, np.random.default_rng(k), m, n, k, [OUT_DTYPES[k % 3]], zero)
+def test_bit_exact_on_any_shape(int8_backend, m, n, k, zero):
+    check(int8_backend, np.random.default_rng(k), m, n, k, [OUT_DTYPES[k % 3]], zero)
 
 
 @pytest.mark.parametrize("columns", [16, 32, 48, 64, 96, 128, 192, 256])
@@ -133,13 +133,13 @@ def test_known_values(backend):
 
 @pytest.mark.parametrize("m", [1, 9])
 @pytest.mark.parametrize(("left", "right"), [(-128, -128), (127, -128), (127, 127)])
-def test_the_longest_sum_of_extremes(backend, m, left, right):
+def test_the_longest_sum_of_extremes(int8_backend, m, left, right):
     a, weight = (
-        backend.put(np.full((rows, 131_071), v), "int8") for rows, v in [(m, left), (2, right)]
+        int8_backend.put(np.full((rows, 131_071), v), "int8") for rows, v in [(m, left), (2, right)]
     )
-    assert (backend.get(int_mm(a, weight.T)) == left * right * 131_071).all()
+    assert (int8_backend.get(int_mm(a, weight.T)) == left * right * 131_071).all()
     half = scaled_mm(a[:, :65_535], weight.T[:65_535], 1, 1, "float32", zero_point=-1 - left)
-    assert (backend.get(half) == np.float32((2 * left + 1) * right * 65_535)).all()
+    assert (int8_backend.get(half) == np.float32((2 * left + 1) * right * 65_535)).all()
 
 
 def test_the_stride_of_a_single_row_means_nothing(framework):
@@ -182,16 +182,16 @@ def test_scales_and_bias_of_any_float_dtype(backend, rng):
         assert_same_bits(backend.get(actual), reference(a, b, *terms[:2], "float32", terms[2]))
 
 
-def test_every_form_of_zero_point(backend, rng):
+def test_every_form_of_zero_point(int8_backend, rng):
     a, b, *_ = random_problem(rng, 5, 7, 40)
     rows = rng.integers(-128, 128, (5, 1), dtype=np.int32)
-    forms = [(-28, -28), (backend.put([3], "int32"), 3), (backend.put(rows[:, 0]), rows)]
+    forms = [(-28, -28), (int8_backend.put([3], "int32"), 3), (int8_backend.put(rows[:, 0]), rows)]
     for (form, zero_point), sums in itertools.product(
-        forms, [None, backend.put(b.sum(0), "int32")]
+        forms, [None, int8_backend.put(b.sum(0), "int32")]
     ):
-        inputs = (backend.put(a), backend.put(b), 1, 1, "float32")
+        inputs = (int8_backend.put(a), int8_backend.put(b), 1, 1, "float32")
         actual = scaled_mm(*inputs, zero_point=form, b_colsum=sums)
-        assert_same_bits(backend.get(actual), reference(a, b, 1, 1, "float32", 0, zero_point))
+        assert_same_bits(int8_backend.get(actual), reference(a, b, 1, 1, "float32", 0, zero_point))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -260,9 +260,9 @@ def test_bad_input_writes_nothing(framework, change, error, message):
 
 
 @pytest.mark.parametrize("start", range(4))
-def test_rows_at_every_offset_and_of_every_tail(backend, rng, start):
+def test_rows_at_every_offset_and_of_every_tail(int8_backend, rng, start):
     for k in range(31, 53):
         values = rng.integers(-128, 128, start + 9 * k, dtype=np.int8)
-        a, exact = backend.put(values)[start:].reshape(9, k), values[start:].reshape(9, k)
+        a, exact = int8_backend.put(values)[start:].reshape(9, k), values[start:].reshape(9, k)
         expected = exact.astype(np.int32) @ exact.astype(np.int32).T
-        assert_same_bits(backend.get(int_mm(a, a.T)), expected)
+        assert_same_bits(int8_backend.get(int_mm(a, a.T)), expected)

@@ -89,7 +89,7 @@ class Distances {
   }
 
   void operator()(const Queue& queue) const {
-    RABBET_KERNEL(queue.caps, bit_product)(product_, epilogue_, queue);
+    RABBET_KERNEL_IN(POPCOUNT, queue.caps, bit_product)(product_, epilogue_, queue);
   }
 
  private:

@@ -40,7 +40,7 @@ size_t search_on_cpu(Frame& frame, const SearchShape& shape, SearchProblem probl
     Interruption interruption;
     if (shape.has_radius) *problem.options.matches.count = 0;
     for_each_batch(problem, plan.batch_queries, [&](const SearchProblem& batch) {
-      RABBET_CPU_KERNEL(queue.caps, search)(batch, plan, prepared, interruption);
+      RABBET_CPU_KERNEL_IN(POPCOUNT, queue.caps, search)(batch, plan, prepared, interruption);
     });
     if (shape.has_radius) cpu::write_matches(problem);
   });

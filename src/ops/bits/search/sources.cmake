@@ -1,6 +1,7 @@
 rabbet_sources(
   HOST op.cpp plan.cpp run.cpp select.cpp
-  CPU search_cpu.cpp rescore_cpu.cpp
+  CPU rescore_cpu.cpp
+  POPCOUNT search_cpu.cpp
   PORTABLE scan_cuda.cu options_cuda.cu rescore_cuda.cu
   OVERLAPPING merge_cuda.cu
   HOPPER scan_sm90.cu sieve_sm90.cu

@@ -50,9 +50,4 @@ namespace sm90 {
 RABBET_BYTE_PRODUCTS
 }
 
-namespace amx {
-void int8_product(const Product& product, const AnyScheduler& scheduler,
-                  const Int8Epilogue& epilogue);
-}
-
 }  // namespace rabbet::detail

@@ -218,9 +218,9 @@ size_t size_or_run(const ScaledMmArgs& args, const Context* ctx) {
   return frame.run([&](const Queue& queue) {
     if (missing.sums == nullptr) missing.b.count = 0;
     if (missing.sums != nullptr || missing.constant != nullptr) {
-      RABBET_KERNEL(queue.caps, int8_row_sums)(missing, queue);
+      RABBET_KERNEL_IN(INT8, queue.caps, int8_row_sums)(missing, queue);
     }
-    RABBET_KERNEL(queue.caps, int8_product)(product, AllTiles{}, epilogue, queue);
+    RABBET_KERNEL_IN(INT8, queue.caps, int8_product)(product, AllTiles{}, epilogue, queue);
   });
 }
 
@@ -236,7 +236,7 @@ size_t size_or_run(const IntMmArgs& args, const Context* ctx) {
   const Product product =
       Operands(frame, args.a, args.b, true).product(frame, kInt8Traits, args.out, epilogue);
   return frame.run([&](const Queue& queue) {
-    RABBET_KERNEL(queue.caps, int8_product)(product, AllTiles{}, epilogue, queue);
+    RABBET_KERNEL_IN(INT8, queue.caps, int8_product)(product, AllTiles{}, epilogue, queue);
   });
 }
 
@@ -318,7 +318,7 @@ size_t size_or_run(const GroupedScaledMmArgs& args, const Context* ctx) {
     tiles.table = frame.take<int32_t>(GroupTiles::table_size(tiles.groups));
   return frame.run([&](const Queue& queue) {
     if (!is_int8) return scaling.run_float8(product, tiles, queue);
-    RABBET_KERNEL(queue.caps, int8_product)(product, tiles, {scaling.per_index}, queue);
+    RABBET_KERNEL_IN(INT8, queue.caps, int8_product)(product, tiles, {scaling.per_index}, queue);
   });
 }
 

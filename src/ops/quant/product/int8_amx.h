@@ -1,10 +1,10 @@
 // The int8 product on AMX, the only operator that has a use for it. Its tiles take a and b just as
 // the driver lays them out for VNNI: rows of a, and panels of four bytes from each column.
-#include "ops/quant/product/kernels.h"
+#pragma once
+
 #include "product/cpu.h"
 
 namespace rabbet::detail::amx {
-namespace {
 
 struct Int8Kernel {
   using Sum = uint32_t;
@@ -65,12 +65,5 @@ struct MatrixTile {
     asm volatile("" ::: "memory");
   }
 };
-
-}  // namespace
-
-void int8_product(const Product& product, const AnyScheduler& scheduler,
-                  const Int8Epilogue& epilogue) {
-  CpuProduct<Int8Kernel, NoHook, MatrixTile>(product).run(scheduler, epilogue);
-}
 
 }  // namespace rabbet::detail::amx
