@@ -5,8 +5,8 @@
 //
 //   g = (maximize ? -grad : grad) / grad_scale * min(1, max_grad_norm / (grad_norm + 1e-6))
 //
-// without the factors that Extras does not give. lr, eps, momentum and weight_decay are not
-// negative.
+// without the factors that Extras does not give. lr, lr_decay, eps, momentum and weight_decay are
+// not negative.
 #pragma once
 
 #include <cstddef>
@@ -138,5 +138,27 @@ struct SgdArgs {
 ///                   g      = nesterov ? g + momentum * buffer : buffer
 ///   param -= lr * g
 void sgd(const SgdArgs& args, const Context& ctx);
+
+struct AdagradArgs {
+  TensorList params;
+  TensorList grads;
+  TensorList
+      sums;  ///< Of the squared gradients. Zeros at first, or any value that is not negative.
+  TensorList steps;  ///< As in AdamWArgs.
+  std::variant<double, TensorView> lr = 1e-2;
+  double lr_decay = 0;
+  double weight_decay = 0;
+  double eps = 1e-10;
+  bool maximize = false;
+  Extras extras = {};
+};
+
+[[nodiscard]] size_t adagrad_workspace(const AdagradArgs& args);
+
+///   step += 1
+///   g += weight_decay * param
+///   sum += g * g
+///   param -= lr / (1 + (step - 1) * lr_decay) * g / (sqrt(sum) + eps)
+void adagrad(const AdagradArgs& args, const Context& ctx);
 
 }  // namespace rabbet::optim

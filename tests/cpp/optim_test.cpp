@@ -96,6 +96,34 @@ TEST_P(Optim, SgdUnscalesClipsSkipsAndAverages) {
   EXPECT_EQ(get<float>(grads[1])[0], 32);
 }
 
+TEST_P(Optim, AdagradDividesByTheRootOfAllSquaresSoFar) {
+  const auto filled = [&](float value) { return std::vector{put(std::vector(kSize, value))}; };
+  const auto params = filled(1);
+  const auto grads = filled(4);
+  const auto sums = filled(9);
+  const std::vector steps = {put(std::vector<float>{0})};
+  optim::AdagradArgs args{
+      .params = params, .grads = grads, .sums = sums, .steps = steps, .lr = 0.5, .lr_decay = 1};
+  run(optim::adagrad_workspace, optim::adagrad, args);
+  for (const float param : get<float>(params[0])) ASSERT_NEAR(param, 1 - 0.5 * 4 / 5, 1e-6);
+
+  // Now g = -(-9) + 5 * 0.6 = 12, and the learning rate has halved.
+  const auto uphill = filled(-9);
+  args.grads = uphill;
+  args.maximize = true;
+  args.weight_decay = 5;
+  run(optim::adagrad_workspace, optim::adagrad, args);
+  for (const float sum : get<float>(sums[0])) ASSERT_NEAR(sum, 169, 1e-4);
+  for (const float param : get<float>(params[0])) ASSERT_NEAR(param, 0.6 - 0.25 * 12 / 13, 1e-6);
+
+  args.lr_decay = -1;
+  EXPECT_THROW(optim::adagrad(args, context(0)), ValueError);
+  args.lr_decay = 0;
+  args.sums = {};
+  EXPECT_THROW(optim::adagrad(args, context(0)), ValueError);
+  EXPECT_EQ(get<float>(steps[0])[0], 2);
+}
+
 TEST_P(Optim, MastersAndStochasticRoundingKeepSmallUpdates) {
   const auto ones = [&] { return std::vector{put(std::vector(kSize, BFloat16(1)))}; };
   const auto stepped = [&](const optim::Extras& extras) {

@@ -6,6 +6,7 @@ SHAPES = [(), (0,), (5,), (33, 7), (2, 3, 4, 5), (9000,)]
 
 # For each optimizer, options under which every part of its state is in use.
 FULL = {
+    "Adagrad": {"lr": 0.1, "lr_decay": 0.2, "weight_decay": 0.1, "initial_accumulator_value": 0.5},
     "Adam": {"lr": 0.1, "weight_decay": 0.1, "amsgrad": True},
     "AdamW": {"lr": 0.1},
     "SGD": {"lr": 0.1, "momentum": 0.9, "dampening": 0.5, "weight_decay": 0.1},

@@ -264,6 +264,8 @@ ENTRIES = {
         values(4, 130),
     ),
     "float8_mixture": MixtureFolder("float8"),
+    "adagrad": Optimizer("Adagrad", {"lr_decay": 0.5, "initial_accumulator_value": 0.25}),
+    "whole_adagrad": WholeOptimizer("Adagrad", {"precision": "master"}, torch.bfloat16),
     "fp8_mixture": MixtureFolder("float8_block"),
 }
 

@@ -22,7 +22,8 @@ from rabbet._torch import hook as _torch_hook
 
 _torch_hook.require_torch("rabbet.optim")
 
+from rabbet.optim._adagrad import Adagrad  # noqa: E402
 from rabbet.optim._adam import Adam, AdamW  # noqa: E402
 from rabbet.optim._sgd import SGD  # noqa: E402
 
-__all__ = ["SGD", "Adam", "AdamW"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW"]

@@ -1,12 +1,34 @@
 """Adam and AdamW. Their arithmetic is in src/ops/optim/adam.h."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rabbet.optim._base import Group, Number, Optimizer, Precision, State
+from rabbet.optim._base import Group, Keys, Number, Optimizer, Precision
+
+
+def check_adam_options(optimizer: Optimizer, group: Group) -> None:
+    optimizer._check_number("eps", group["eps"])
+    betas = group["betas"]
+    expected = f"{optimizer._OP}: betas is {betas}; expected two values in [0, 1)."
+    if not hasattr(betas, "__len__") or len(betas) != 2:
+        raise ValueError(expected)
+    for beta in betas:
+        optimizer._check_number("betas", beta, signed=True)
+        if not 0 <= beta < 1:
+            raise ValueError(expected)
+
+
+def adam_pitfalls(params: list[Tensor], precision: Precision) -> Iterator[str]:
+    trained = (param for param in params if param.requires_grad or param.grad is not None)
+    if precision != "master" and any(param.dtype == torch.float16 for param in trained):
+        yield (
+            f'with precision="{precision}", a float16 parameter has a float16 exp_avg_sq. '
+            "That rounds to 0 for gradients below about 0.005, and a step can then be "
+            'thousands of times too long. Pass precision="master".'
+        )
 
 
 class Adam(Optimizer):
@@ -16,16 +38,19 @@ class Adam(Optimizer):
     _OP = "rabbet.optim.Adam"
     _RULE = "adam"
     _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-    _REQUIRED = ("lr", "betas", "eps", "weight_decay")
-    _OPTIONAL: ClassVar[Group] = {
-        "amsgrad": False,
-        "maximize": False,
-        "foreach": None,
-        "capturable": False,
-        "differentiable": False,
-        "fused": None,
-        "decoupled_weight_decay": False,
-    }
+    _KEYS = Keys(
+        required=("lr", "betas", "eps", "weight_decay"),
+        optional={
+            "amsgrad": False,
+            "maximize": False,
+            "foreach": None,
+            "capturable": False,
+            "differentiable": False,
+            "fused": None,
+            "decoupled_weight_decay": False,
+        },
+        together=("step", "exp_avg", "exp_avg_sq"),
+    )
 
     def __init__(
         self,
@@ -62,30 +87,11 @@ class Adam(Optimizer):
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
-        self._check_number("eps", group["eps"])
-        betas = group["betas"]
-        expected = f"{self._OP}: betas is {betas}; expected two values in [0, 1)."
-        if not hasattr(betas, "__len__") or len(betas) != 2:
-            raise ValueError(expected)
-        for beta in betas:
-            self._check_number("betas", beta, signed=True)
-            if not 0 <= beta < 1:
-                raise ValueError(expected)
+        check_adam_options(self, group)
 
     def _pitfalls(self, params: list[Tensor]) -> Iterator[str]:
         yield from super()._pitfalls(params)
-        trained = (param for param in params if param.requires_grad or param.grad is not None)
-        if self.precision != "master" and any(param.dtype == torch.float16 for param in trained):
-            yield (
-                f'with precision="{self.precision}", a float16 parameter has a float16 exp_avg_sq. '
-                "That rounds to 0 for gradients below about 0.005, and a step can then be "
-                'thousands of times too long. Pass precision="master".'
-            )
-
-    def _lacks(self, own: State) -> list[str]:
-        needed = ("step", *self._MOMENTS[:2])
-        missing = [name for name in needed if name not in own]
-        return missing if len(missing) < len(needed) else []
+        yield from adam_pitfalls(params, self.precision)
 
 
 class AdamW(Adam):

@@ -1,7 +1,6 @@
 """Lending the moving averages to a model, however its parameters are spread over the ranks."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from rabbet import foreach
 from rabbet._core import arrays as _arrays
+from rabbet._core.warn import warn
 from rabbet._torch.fsdp import sharded_by_fsdp1
 from rabbet.optim import _wrappers
 from rabbet.optim._wrappers import local
@@ -24,12 +24,11 @@ def lent(op: str, emas: dict[Tensor, Tensor], zero: Any) -> Iterator[None]:
     """
     under_fsdp1 = sharded_by_fsdp1(emas)
     if under_fsdp1:
-        warnings.warn(
+        warn(
             f"{op}: FullyShardedDataParallel reuses the weights that it gathered for a forward "
             "pass with no backward pass, so such a pass before or inside ema_weights() mixes up "
             "the averaged and the trained weights. Enter it straight after a step, and only take "
-            "the model's state_dict() there; or use fully_shard.",
-            stacklevel=5,
+            "the model's state_dict() there; or use fully_shard."
         )
     under_fsdp2 = any(map(_arrays.is_dtensor, emas))
     owners = {}

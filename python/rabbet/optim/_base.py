@@ -6,7 +6,6 @@ A subclass names its rule in C++, and adds its arguments and their checks.
 import contextlib
 import dataclasses
 import numbers
-import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -17,8 +16,10 @@ from torch import Tensor
 
 from rabbet import _C, foreach
 from rabbet._core import arrays as _arrays
+from rabbet._core.warn import warn
 from rabbet._torch.fsdp import sharded_by_fsdp1
-from rabbet.optim import _averages, _options, _wrappers
+from rabbet.optim import _averages, _options, _saved, _wrappers
+from rabbet.optim._saved import State
 from rabbet.optim._wrappers import Shared, local
 
 if TYPE_CHECKING:
@@ -27,37 +28,26 @@ if TYPE_CHECKING:
 Precision = Literal["native", "master", "stochastic"]
 Number = float | Tensor
 Group = dict[str, Any]
-State = dict[str, Any]
+ShardRow = tuple[Tensor, Tensor, State, int, int]
+"""What `Shards.of_parameter` returns."""
 
 _EXTRAS = ("max_grad_norm", "ema_decay", "precision", "seed")
 _16_BIT = (torch.float16, torch.bfloat16)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Saved:
-    """Hides a parameter's state from `load_state_dict`, which would cast it to its dtype."""
+class Keys:
+    """What a saved group and its parameters' state must have, to be stepped by one rule."""
 
-    state: State
-
-
-def _hide_state(_optimizer: object, state_dict: dict[str, Any]) -> dict[str, Any]:
-    ids = {index for group in state_dict["param_groups"] for index in group["params"]}
-    state = {key: _Saved(own) if key in ids else own for key, own in state_dict["state"].items()}
-    return state_dict | {"state": state}
-
-
-def _copy_like(param: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
-    """A copy of `values` with the parameter's device, layout and placement."""
-    if _arrays.is_dtensor(param) or _arrays.is_dtensor(values):
-        from rabbet.foreach import _shards
-
-        values = _shards.placed_like(values, param)
-    copy = torch.empty_like(param, dtype=dtype)
-    local(copy).copy_(local(values))
-    return copy
+    required: tuple[str, ...]
+    """The options without which it is some other optimizer's group."""
+    optional: Group
+    """Defaults for the options that older state dicts lack, or that only torch looks up."""
+    together: tuple[str, ...] = ()
+    """The keys of which a parameter's state must have all, or none."""
 
 
-def _params_of(groups: list[Group]) -> list[Tensor]:
+def params_of(groups: list[Group]) -> list[Tensor]:
     return [param for group in groups for param in group["params"]]
 
 
@@ -66,7 +56,7 @@ def _total_norm(tensors: list[Tensor], groups: list[Group]) -> Tensor:
     if tensors:
         total: Tensor = foreach.total_norm(tensors)
         return total
-    devices = (param.device for param in _params_of(groups))
+    devices = (param.device for param in params_of(groups))
     return torch.zeros((), dtype=torch.float32, device=next(devices, "cpu"))
 
 
@@ -82,14 +72,13 @@ def new_counter(value: float, param: Tensor) -> Tensor:
 class Optimizer(torch.optim.Optimizer):
     _OP: ClassVar[str]
     """The public name, for errors."""
-    _RULE: ClassVar[str]
-    """The `kName` of the rule's struct in C++."""
+    _RULE: ClassVar[str | Callable[[Any, Group], str]]
+    """The `kName` of the rule's struct in C++, or a method that gives it for a group."""
     _MOMENTS: ClassVar[tuple[str, ...]]
     """The keys of the rule's state that have the parameter's shape."""
-    _REQUIRED: ClassVar[tuple[str, ...]]
-    """The options without which a saved group is not this optimizer's."""
-    _OPTIONAL: ClassVar[Group]
-    """Defaults for the options that older state dicts lack, or that only torch looks up."""
+    _KEYS: ClassVar[Keys]
+    _GROUP_OPTIONS: ClassVar[tuple[str, ...]] = ()
+    """The options that a group may have although the optimizer does not."""
 
     # GradScaler then leaves unscaling and skipping to step().
     _step_supports_amp_scaling = True
@@ -136,7 +125,7 @@ class Optimizer(torch.optim.Optimizer):
             raise TypeError(f"{self._OP}: seed is {seed!r}; expected an integer.")
         self.max_grad_norm, self.ema_decay = max_grad_norm, ema_decay
         self.precision, self.seed = precision, int(seed)
-        defaults = options | {k: v for k, v in self._OPTIONAL.items() if k not in options}
+        defaults = options | {k: v for k, v in self._KEYS.optional.items() if k not in options}
         self._check_group(defaults)
         super().__init__(params, _options.plain_group(defaults, defaults))
         if (zero := _wrappers.enclosing_zero()) is not None:
@@ -154,7 +143,7 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError(f"{self._OP}: {name} is {value}; expected 0 or more.")
 
     def _check_group(self, group: Group) -> None:
-        if group["differentiable"]:
+        if group.get("differentiable"):
             raise ValueError(f"{self._OP}: differentiable is True; expected False.")
         for name in ("lr", "weight_decay"):
             self._check_number(name, group[name])
@@ -170,7 +159,13 @@ class Optimizer(torch.optim.Optimizer):
                     )
             self._check_group(self.defaults | param_group)
         super().add_param_group(param_group)
-        self.param_groups[-1] |= _options.plain_group(self.param_groups[-1], self.defaults)
+        self.param_groups[-1] |= _options.plain_group(self.param_groups[-1], self._option_names())
+
+    def _option_names(self) -> set[str]:
+        return {*self.defaults, *self._GROUP_OPTIONS}
+
+    def _keys_of(self, _group: Group) -> Keys:
+        return self._KEYS
 
     def _dtype_of(self, name: str, param: Tensor) -> torch.dtype:
         wide = name == "ema" or self.precision == "master"
@@ -190,7 +185,7 @@ class Optimizer(torch.optim.Optimizer):
                 own[name] = torch.zeros_like(param, dtype=self._dtype_of(name, param))
         for name in self._copies_of(param):
             if own.get(name) is None:
-                own[name] = _copy_like(param, param, self._dtype_of(name, param))
+                own[name] = _saved.copy_like(param, param, self._dtype_of(name, param))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, and return what `closure` returns."""
@@ -210,9 +205,8 @@ class Optimizer(torch.optim.Optimizer):
     def _update(self) -> None:
         settings = len(self.param_groups), self.max_grad_norm is None, self.precision
         if settings != self._reviewed_for:
-            for pitfall in self._pitfalls(_params_of(self.param_groups)):
-                # PyTorch wraps both this method and step().
-                warnings.warn(f"{self._OP}: {pitfall}", stacklevel=5)
+            for pitfall in self._pitfalls(params_of(self.param_groups)):
+                warn(f"{self._OP}: {pitfall}")
             self._reviewed_for = settings
 
         is_first = not self.state
@@ -247,25 +241,31 @@ class Optimizer(torch.optim.Optimizer):
         dtensor = _arrays.dtensor_type()
         step = _C.OptimizerStep(self._OP, self._RULE, self, dtensor)
         shards: Shards | None = None
-        spread_params = []
+        spread: dict[Tensor, ShardRow] = {}
         for index, param, grad, state, missing in iter(step.read, None):
             is_spread = dtensor and (isinstance(param, dtensor) or isinstance(grad, dtensor))
             if missing or not is_spread:
                 state = self._state_for_step(param, [*state, *missing], earlier_states)
             if is_spread:
                 shards = shards or self._new_shards()
-                step.add(*shards.of_parameter(index, param, grad, state))
-                spread_params.append(param)
+                spread[param] = row = shards.of_parameter(index, param, grad, state)
+                step.add(*row)
             else:
                 step.add(param, grad, state, 0, 0)
 
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         norm = None if self.max_grad_norm is None else self._measure(step, shards, grad_scale)
-        step.run(norm, grad_scale, found_inf)
+        self._write(step, (norm, grad_scale, found_inf), spread)
         self.grad_norm = norm
-        if spread_params:
+        if spread:
             # C++ has seen only their shards, and autograd watches the DTensors.
-            torch.autograd.graph.increment_version(spread_params)
+            torch.autograd.graph.increment_version(list(spread))
+
+    def _write(
+        self, step: Any, scalars: tuple[Tensor | None, ...], spread: dict[Tensor, ShardRow]
+    ) -> None:
+        """Takes the step that has been checked. `spread` has the shards of the DTensors."""
+        step.run(*scalars)
 
     def _state_for_step(
         self, param: Tensor, keys: list[str], earlier_states: list[tuple[Tensor, State | None]]
@@ -305,7 +305,7 @@ class Optimizer(torch.optim.Optimizer):
         """The norm of all the gradients, across devices and ranks."""
         if (zero := self._zero and self._zero()) is not None:
             # This optimizer has only some of the parameters, but every rank has all the gradients.
-            grads = [param.grad for param in _params_of(zero.param_groups)]
+            grads = [param.grad for param in params_of(zero.param_groups)]
             return _total_norm([grad for grad in grads if grad is not None], zero.param_groups)
         norms: list[Tensor]
         norms, spreads = step.measure(grad_scale)
@@ -337,28 +337,33 @@ class Optimizer(torch.optim.Optimizer):
 
     def _warn_if_saved_with_averages(self) -> None:
         if self._holds_ema_weights:
-            warnings.warn(
+            warn(
                 f"{self._OP}: the optimizer is saved inside ema_weights(), where the model holds "
                 "the averages. A run that resumes from a model saved here loses the trained "
-                "weights; save both outside ema_weights().",
-                stacklevel=3,
+                "weights; save both outside ema_weights()."
             )
 
     def __getstate__(self) -> dict[str, Any]:
         self._warn_if_saved_with_averages()
-        return super().__getstate__() | {name: getattr(self, name) for name in _EXTRAS}
+        extras = {name: getattr(self, name) for name in _EXTRAS}
+        return super().__getstate__() | extras | _saved.FORMAT
 
     def state_dict(self) -> dict[str, Any]:
         """As in torch, with options that `torch.load(weights_only=True)` accepts."""
         self._warn_if_saved_with_averages()
-        with self.register_state_dict_post_hook(self._tidy_for_saving, prepend=True):
+
+        def finish(_optimizer: object, saved: dict[str, Any]) -> dict[str, Any]:
+            self._tidy_for_saving(saved)
+            return _saved.with_format(saved)
+
+        with self.register_state_dict_post_hook(finish, prepend=True):
             return super().state_dict()
 
-    def _tidy_for_saving(self, _optimizer: object, saved: dict[str, Any]) -> None:
+    def _tidy_for_saving(self, saved: dict[str, Any]) -> None:
         """Edits a new state dict, before the user's own hooks see it."""
         # A scheduler may have put NumPy's numbers into the groups since they were added.
-        groups = saved["param_groups"]
-        saved["param_groups"] = [_options.group_to_save(group, self.defaults) for group in groups]
+        groups, names = saved["param_groups"], self._option_names()
+        saved["param_groups"] = [_options.group_to_save(group, names) for group in groups]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As in torch, but the state is copied, and keeps the dtypes that `precision` gives it.
@@ -369,7 +374,8 @@ class Optimizer(torch.optim.Optimizer):
             # This is Lightning's wrapper, and torch would load into it instead of the optimizer.
             self.optimizer.load_state_dict(state_dict)  # type: ignore[attr-defined]
             return
-        with self.register_load_state_dict_pre_hook(_hide_state):
+        _saved.check_format(self._OP, getattr(state_dict, "_metadata", {}))
+        with self.register_load_state_dict_pre_hook(_saved.hide_state):
             super().load_state_dict(state_dict)
         # torch.distributed.checkpoint makes the state by a step at lr 0, and loads into that. With
         # allow_partial_load, averages that the checkpoint lacks would stay as the weights from
@@ -381,70 +387,34 @@ class Optimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # load_state_dict ends here too. Whatever can fail comes before anything is replaced.
+        _saved.check_format(self._OP, state)
         for number, group in enumerate(state["param_groups"]):
-            for name in self._REQUIRED:
+            keys = self._keys_of(group)
+            for name in keys.required:
                 if name not in group:
                     raise ValueError(
                         f"{self._OP}: parameter group {number} has no {name}; "
                         "expected the state dict of an optimizer of this kind."
                     )
-            for name, value in self._OPTIONAL.items():
+            for name, value in keys.optional.items():
                 group.setdefault(name, value)
             self._check_group(group)
         fitted: defaultdict[Any, Any] = defaultdict(dict)
-        for index, param in enumerate(_params_of(state["param_groups"])):
+        members = ((group, param) for group in state["param_groups"] for param in group["params"])
+        for index, (group, param) in enumerate(members):
             if param in state["state"] and param not in fitted:
                 own = state["state"][param]
-                fitted[param] = (
-                    self._fit(index, param, own.state) if isinstance(own, _Saved) else own
-                )
+                if isinstance(own, _saved.Hidden):
+                    own = self._fit(index, param, group, own.state)
+                fitted[param] = own
         fitted |= {key: own for key, own in state["state"].items() if key not in fitted}
-        rest = {key: value for key, value in state.items() if key not in _EXTRAS}
+        rest = {key: value for key, value in state.items() if key not in (*_EXTRAS, *_saved.FORMAT)}
         super().__setstate__(rest | {"state": fitted})
         # Only a pickle has these, and it may lack any of them.
         for name in _EXTRAS:
             setattr(self, name, state.get(name, getattr(self, name)))
 
-    @torch.no_grad()
-    def _fit(self, index: int, param: Tensor, saved: State) -> State:
-        """A copy of one parameter's saved state, on its device and in its layout."""
-
-        def refuse(name: str, found: str, expected: object) -> ValueError:
-            return ValueError(
-                f"{self._OP}: {name} of parameter {index} {found}; expected {expected}."
-            )
-
-        if not isinstance(saved, dict):
-            raise refuse("the state", f"is of type {type(saved).__name__}", "a dict")
-        own: State = {}
+    def _fit(self, index: int, param: Tensor, group: Group, saved: State) -> State:
         kept = (*self._MOMENTS, *self._copies_of(param))
-        for name, value in saved.items():
-            if name == "step":
-                # torch may keep it on the host or as a number; ours counts on the device.
-                if not isinstance(value, Tensor | numbers.Real):
-                    raise refuse(name, f"is {value!r}", "a number")
-                step = torch.as_tensor(value, device=param.device)
-                if step.numel() != 1:
-                    raise refuse(name, f"has shape {tuple(step.shape)}", "one element")
-                own[name] = step.to(torch.float32, copy=True).reshape(())
-            elif name in kept and value is not None:
-                if not isinstance(value, Tensor):
-                    raise refuse(name, f"is of type {type(value).__name__}", "a tensor")
-                if value.shape != param.shape:
-                    raise refuse(name, f"has shape {tuple(value.shape)}", tuple(param.shape))
-                dtype = self._dtype_of(name, param)
-                if (value.is_complex(), value.is_floating_point()) != (
-                    dtype.is_complex,
-                    dtype.is_floating_point,
-                ):
-                    raise refuse(name, f"has dtype {value.dtype}", dtype)
-                own[name] = _copy_like(param, value, dtype)
-            elif name not in (*kept, "ema", "master"):
-                own[name] = value
-        for name in self._lacks(own):
-            raise refuse(name, "is missing", "it beside the rest of the state")
-        return own
-
-    def _lacks(self, own: State) -> list[str]:
-        """The keys that one parameter's loaded state needs beside those that it has."""
-        return []
+        dtypes = {name: self._dtype_of(name, param) for name in kept}
+        return _saved.fit(self._OP, index, param, saved, dtypes, self._keys_of(group).together)

@@ -1,11 +1,12 @@
 """SGD. Its arithmetic is in src/ops/optim/sgd.h."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 
-from rabbet.optim._base import Group, Number, Optimizer, Precision, State, new_counter
+from rabbet.optim._base import Group, Keys, Number, Optimizer, Precision, new_counter
+from rabbet.optim._saved import State
 
 
 class SGD(Optimizer):
@@ -18,14 +19,16 @@ class SGD(Optimizer):
     _OP = "rabbet.optim.SGD"
     _RULE = "sgd"
     _MOMENTS = ("momentum_buffer",)
-    _REQUIRED = ("lr", "momentum", "dampening", "weight_decay")
-    _OPTIONAL: ClassVar[Group] = {
-        "nesterov": False,
-        "maximize": False,
-        "foreach": None,
-        "differentiable": False,
-        "fused": None,
-    }
+    _KEYS = Keys(
+        required=("lr", "momentum", "dampening", "weight_decay"),
+        optional={
+            "nesterov": False,
+            "maximize": False,
+            "foreach": None,
+            "differentiable": False,
+            "fused": None,
+        },
+    )
 
     def __init__(
         self,
@@ -81,8 +84,8 @@ class SGD(Optimizer):
             own["step"] = new_counter(started, param)
         super()._complete_state(param, own, keys)
 
-    def _tidy_for_saving(self, _optimizer: object, saved: dict[str, Any]) -> None:
-        super()._tidy_for_saving(_optimizer, saved)
+    def _tidy_for_saving(self, saved: dict[str, Any]) -> None:
+        super()._tidy_for_saving(saved)
         # In torch, a momentum buffer that has seen no step does not exist.
         for index, own in saved["state"].items():
             if isinstance(own, dict) and own.get("step") == 0:

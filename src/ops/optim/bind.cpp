@@ -5,11 +5,10 @@
 // looking costs no more than checking a cache would.
 #include <algorithm>
 #include <deque>
-#include <sstream>
 #include <string_view>
-#include <unordered_map>
 
 #include "ops/foreach/op.h"
+#include "ops/optim/bind_options.h"
 #include "ops/optim/step.h"
 #include "python/call.h"
 
@@ -17,24 +16,6 @@ namespace rabbet::python {
 namespace {
 
 using namespace detail;
-
-/// A string literal as a Python string that lives for ever. Making and hashing each group's keys
-/// anew would slow an optimizer that has a group for each parameter. The GIL guards the table.
-Any interned(const char* literal) {
-  static std::unordered_map<const char*, Any> strings;
-  Any& string = strings[literal];
-  if (!string.is_valid()) string = PyUnicode_InternFromString(literal);
-  if (!string.is_valid()) throw nb::python_error();
-  return string;
-}
-
-/// dict[key], or an invalid object if there is no such dict, or it has nothing or None there.
-nb::object lookup(Any dict, Any key) {
-  if (!dict.is_valid() || !PyDict_Check(dict.ptr())) return {};
-  PyObject* item = PyDict_GetItemWithError(dict.ptr(), key.ptr());
-  if (item == nullptr && PyErr_Occurred() != nullptr) throw nb::python_error();
-  return item == Py_None ? nb::object() : nb::borrow(item);
-}
 
 /// Finds each parameter's state without a tensor's hash, which is a Python function. The state was
 /// made in the order of the parameters, so the wanted entry nearly always follows the last one.
@@ -57,19 +38,6 @@ class StateCursor {
   Py_ssize_t position_ = 0;
 };
 
-/// A parameter group, as a rule's read() sees it.
-struct GroupOptions {
-  const Call& call;
-  Any group;
-
-  [[nodiscard]] nb::object item(const char* key) const { return group[interned(key)]; }
-  [[nodiscard]] double real(const char* key) const { return call.real(key, item(key)); }
-  [[nodiscard]] double real(const char* key, int place) const {
-    return call.real({key, place}, item(key)[place]);
-  }
-  [[nodiscard]] bool flag(const char* key) const { return is_truthy(item(key)); }
-};
-
 template <size_t kFirst = 0>
 AnyRule read_rule(std::string_view name, const GroupOptions& options) {
   if constexpr (kFirst == std::variant_size_v<AnyRule>) {
@@ -80,44 +48,26 @@ AnyRule read_rule(std::string_view name, const GroupOptions& options) {
   }
 }
 
-StepOptions read_extras(const Call& call, Any optimizer) {
-  constexpr const char* kPrecisions[] = {"native", "master", "stochastic"};
-  const nb::str precision(optimizer.attr(interned("precision")));
-  const auto* found = std::ranges::find(kPrecisions, std::string_view(precision.c_str()));
-  if (found == std::end(kPrecisions)) {
-    throw ValueError(call.op(), "precision is '", precision.c_str(),
-                     "'; expected 'native', 'master' or 'stochastic'.");
-  }
-  const auto ema_decay = call.optional_real("ema_decay", optimizer.attr(interned("ema_decay")));
-  const StepOptions options{
-      .has_ema = ema_decay.has_value(),
-      .ema_decay = ema_decay.value_or(0),
-      .precision = static_cast<optim::Precision>(found - kPrecisions),
-      .seed = PyLong_AsUnsignedLongLongMask(optimizer.attr(interned("seed")).ptr())};
-  if (PyErr_Occurred() != nullptr) throw nb::python_error();
-  return options;
-}
-
 /// One step of every group. Python calls read() until it returns None, and answers each other
 /// result with add(). It then calls measure() if it clips, and last run(), before which nothing
 /// has been written.
 class OptimizerStep {
  public:
-  /// Only the optimizer's attributes are read. `dtensor_type` is None if there can be no DTensors.
-  OptimizerStep(const nb::str& op, const char* rule, Any optimizer, Any dtensor_type)
+  /// `rule` is a rule's name, or a function that gives it for a group. Only the optimizer's
+  /// attributes are read. `dtensor_type` is None if there can be no DTensors.
+  OptimizerStep(const nb::str& op, Any rule, Any optimizer, Any dtensor_type)
       : op_(op),
         call_(op_.c_str()),
         state_(optimizer.attr(interned("state"))),
         cursor_(state_),
         dtensor_type_(nb::borrow(dtensor_type)) {
-    StepOptions extras = read_extras(call_, optimizer);
-    const auto most =
-        call_.optional_real("max_grad_norm", optimizer.attr(interned("max_grad_norm")));
-    clips_ = most.has_value();
-    extras.max_grad_norm = most.value_or(extras.max_grad_norm);
+    const StepOptions extras = read_extras(call_, optimizer);
+    clips_ = !optimizer.attr(interned("max_grad_norm")).is_none();
     for (const Any group :
          call_.hold_list("param_groups", optimizer.attr(interned("param_groups")))) {
-      add_group(rule, extras, group);
+      const auto name =
+          nb::isinstance<nb::str>(rule) ? nb::borrow<nb::str>(rule) : nb::str(rule(group));
+      add_group(name.c_str(), extras, group);
     }
     if (!groups_.empty()) call_.expect_to_hold(total_count_ * (groups_[0].keys.size() + 1) + 16);
   }
@@ -172,7 +122,7 @@ class OptimizerStep {
     for (const auto& [plan, spread] : norms_) {
       const Device device = plan.devices()[0];
       PlannedNorm args{&plan, TensorView(nullptr, norm_dtype(plan), {}, device), 2, true,
-                       beside("grad_scale", grad_scale, device)};
+                       beside(call_, "grad_scale", grad_scale, device)};
       const size_t bytes = planned_norm_workspace(args);
       norms.append(allocate(Framework::kTorch, args.out));
       spreads.append(spread);
@@ -190,11 +140,11 @@ class OptimizerStep {
       for (const Device device : plan.devices()) {
         auto on = std::ranges::find(work, device, &DeviceWork::device);
         if (on == work.end()) {
-          on = work.insert(
-              on, {device, beside("grad_scale", grad_scale, device),
-                   beside("found_inf", found_inf, device), beside("grad_norm", grad_norm, device)});
+          on = work.insert(on, {device, beside(call_, "grad_scale", grad_scale, device),
+                                beside(call_, "found_inf", found_inf, device),
+                                beside(call_, "grad_norm", grad_norm, device)});
         }
-        on->steps.emplace_back(&group.step, beside("lr", group.device_lr, device));
+        on->steps.emplace_back(&group.step, beside(call_, "lr", group.device_lr, device));
         on->workspace_bytes = larger(on->workspace_bytes, plan.workspace_bytes());
       }
     }
@@ -246,15 +196,11 @@ class OptimizerStep {
   void add_group(const char* rule, StepOptions options, Any given) {
     const GroupOptions reader{call_, given};
     const nb::tuple params = call_.hold_list("params", reader.item("params"));
-    const nb::object lr = reader.item("lr");
-    const auto lr_value = call_.scalar("lr", lr);
-    const auto* host_lr = std::get_if<double>(&lr_value);
-    if (host_lr != nullptr) options.lr = *host_lr;
-    options.maximize = reader.flag("maximize");
+    const nb::object device_lr = reader.read_into(options);
     groups_.push_back({{call_.op(), read_rule(rule, reader), options, params.size()},
                        params,
                        static_cast<int64_t>(total_count_),
-                       host_lr != nullptr ? nb::none() : lr});
+                       device_lr});
     total_count_ += params.size();
     Group& group = groups_.back();
     group.keys.reserve(kMostTensors);
@@ -371,21 +317,6 @@ class OptimizerStep {
     return norms_.emplace_back(NormPart{norm_plan(call_.op(), "grads", total_count_), spread}).plan;
   }
 
-  /// Reads None, or a tensor of one float element, which is copied to `device` if it is elsewhere.
-  std::optional<TensorView> beside(const char* name, Any tensor, Device device) {
-    if (tensor.is_none()) return {};
-    TensorView view = call_.input(name, tensor);
-    if (view.device != device) {
-      std::ostringstream wanted;
-      wanted << device;
-      view = call_.input(name, held(tensor.attr("to")(wanted.str().c_str())));
-    }
-    const Checker check(call_.op(), name, view);
-    check.input(name, view, kFloats);
-    check.one_aligned_element(name, view);
-    return view;
-  }
-
   nb::str op_;
   Call call_;
   nb::object state_;
@@ -414,8 +345,7 @@ class OptimizerStep {
 void bind_optim(nb::module_& module) {
   const auto or_none = nb::arg().none();
   nb::class_<OptimizerStep>(module, "OptimizerStep")
-      .def(nb::init<const nb::str&, const char*, Any, Any>(), nb::arg(), nb::arg(), nb::arg(),
-           or_none)
+      .def(nb::init<const nb::str&, Any, Any, Any>(), nb::arg(), nb::arg(), nb::arg(), or_none)
       .def("read", &OptimizerStep::read)
       .def("add", &OptimizerStep::add)
       .def("measure", &OptimizerStep::measure, or_none)

@@ -6,14 +6,16 @@
 #include "core/backend.h"
 #include "core/layout.h"
 #include "core/multi_tensor.h"
+#include "ops/optim/adagrad.h"
 #include "ops/optim/adam.h"
+#include "ops/optim/muon.h"
 #include "ops/optim/sgd.h"
 #include "rabbet/optim.h"
 
 namespace rabbet::detail {
 
 /// Every rule. Listing one here gives it its kernels and its binding.
-using AnyRule = std::variant<rules::Adam, rules::Sgd>;
+using AnyRule = std::variant<rules::Adam, rules::Sgd, rules::Adagrad, rules::Muon>;
 
 /// The options of a group that do not depend on its rule.
 struct StepOptions {

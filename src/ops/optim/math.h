@@ -21,6 +21,14 @@ RABBET_HOST_DEVICE C value_or(const Strided& scalar, C otherwise) {
   return scalar.data == nullptr ? otherwise : load_float<C>(scalar.data, scalar.dtype, 0);
 }
 
+/// What a gradient is multiplied by, to unscale and to clip it.
+template <class C>
+RABBET_HOST_DEVICE C gradient_factor(const StepScalars& scalars, C max_grad_norm) {
+  const C norm = value_or(scalars.grad_norm, C{0});
+  const C clip = smaller(max_grad_norm / (norm + static_cast<C>(1e-6)), 1);
+  return clip / value_or(scalars.grad_scale, C{1});
+}
+
 /// Skips a step after GradScaler has found an overflow, or if the norm is infinite or NaN.
 struct StepGate {
   Strided found_inf;
@@ -68,9 +76,7 @@ class Step {
   }
 
   RABBET_HOST_DEVICE void begin(int64_t tensor, float step) {
-    const C norm = value_or(scalars_.grad_norm, C{0});
-    const C clip = smaller(max_grad_norm_ / (norm + static_cast<C>(1e-6)), 1);
-    factor_ *= clip / value_or(scalars_.grad_scale, C{1});
+    factor_ *= gradient_factor(scalars_, max_grad_norm_);
     update_.begin(value_or(scalars_.lr, lr_), step);
     if constexpr (kPrecision == Precision::kStochastic) dice_ = Dice(seed_, step, tensor);
   }
@@ -132,6 +138,29 @@ struct UsualStep : Full {
   }
 };
 
+/// Calls function.operator()<T, kPrecision, Master...>() for parameters of this dtype. Master is
+/// the list of the masters, if there are any. Only 16-bit parameters have a choice of precision.
+template <class Function>
+void visit_precision(DType dtype, Precision precision, const Function& function) {
+  visit_float(dtype, [&]<class T>(T) {
+    if constexpr (sizeof(T) == 2) {
+      if (precision == Precision::kMaster) {
+        return function.template operator()<T, Precision::kMaster, Update<float>>();
+      }
+      if (precision == Precision::kStochastic) {
+        return function.template operator()<T, Precision::kStochastic>();
+      }
+    }
+    function.template operator()<T, Precision::kNative>();
+  });
+}
+
+/// The type of the moments, and the list of the EMA, of parameters of type T.
+template <class T, Precision kPrecision>
+using MomentOf = std::conditional_t<kPrecision == Precision::kMaster, float, T>;
+template <class T>
+using EmaList = List<Compute<T>, true, true, true>;
+
 /// Runs one rule's step on one batch.
 template <class Runner, rules::Rule Rule>
 struct StepRunner {
@@ -144,18 +173,12 @@ struct StepRunner {
   void run() const {
     Runner::advance(EntryCounters{}, StepGate{scalars.found_inf, scalars.grad_norm}, batch.entries,
                     stream);
-    visit_float(batch.dtype, [&]<class T>(T) {
-      constexpr std::make_index_sequence<kMomentCount> kAll;
-      if constexpr (sizeof(T) == 2) {
-        if (options.precision == Precision::kMaster) {
-          return run_typed<T, Precision::kMaster, Update<float>>(kAll);
-        }
-        if (options.precision == Precision::kStochastic) {
-          return run_typed<T, Precision::kStochastic>(kAll);
-        }
-      }
-      run_typed<T, Precision::kNative>(kAll);
-    });
+    if constexpr (!rules::StepsMatrices<Rule>) {
+      visit_precision(
+          batch.dtype, options.precision, [&]<class T, Precision kPrecision, class... Master>() {
+            run_typed<T, kPrecision, Master...>(std::make_index_sequence<kMomentCount>());
+          });
+    }
   }
 
  private:
@@ -164,15 +187,14 @@ struct StepRunner {
   template <class T, Precision kPrecision, class... Master, size_t... kMoment>
   void run_typed(std::index_sequence<kMoment...> /*moments*/) const {
     using Functor = Step<Rule, T, kPrecision, kMoment...>;
-    using Stored = std::conditional_t<kPrecision == Precision::kMaster, float, T>;
-    using Ema = List<Compute<T>, true, true, true>;
+    using Stored = MomentOf<T, kPrecision>;
     if constexpr (std::is_same_v<Runner, CpuRunner> && std::is_same_v<T, float>) {
       if (!options.has_ema && ((kMoment < Rule::kUsualMoments || !rule.keeps(kMoment)) && ...)) {
         return run_usual<Functor>(std::make_index_sequence<Rule::kUsualMoments>(),
                                   std::make_index_sequence<kMomentCount - Rule::kUsualMoments>());
       }
     }
-    Runner::template apply<Update<T>, Read<T>, MomentList<Rule, kMoment, Stored>..., Ema,
+    Runner::template apply<Update<T>, Read<T>, MomentList<Rule, kMoment, Stored>..., EmaList<T>,
                            Master...>(Functor(rule, options, scalars), EntryCounters{},
                                       batch.entries, stream);
   }

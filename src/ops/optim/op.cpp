@@ -64,9 +64,12 @@ bool GroupStep::needs_counters() const {
          std::visit([](const auto& rule) { return rule.counts_steps(); }, rule_);
 }
 
+StepScalars GroupStep::Scalars::for_kernels() const {
+  return {on_device(lr), on_device(grad_scale), on_device(found_inf), on_device(grad_norm)};
+}
+
 void GroupStep::run(const Scalars& scalars, const Context& ctx) {
-  const StepScalars read{on_device(scalars.lr), on_device(scalars.grad_scale),
-                         on_device(scalars.found_inf), on_device(scalars.grad_norm)};
+  const StepScalars read = scalars.for_kernels();
   plan_.view_complex_as_real();
   plan_.run(ctx, [&](const TypedBatch& batch, const Queue& queue) {
     RABBET_KERNEL(queue.caps, step_lists)(rule_, options_, read, batch, queue);
@@ -153,6 +156,12 @@ size_t run_sgd(const SgdArgs& args, const Context* ctx) {
   return size_or_run("rabbet.optim.SGD", args, rule, {&args.momentum_buffers, 1}, ctx);
 }
 
+size_t run_adagrad(const AdagradArgs& args, const Context* ctx) {
+  const rules::Adagrad rule{
+      .lr_decay = args.lr_decay, .weight_decay = args.weight_decay, .eps = args.eps};
+  return size_or_run("rabbet.optim.Adagrad", args, rule, {&args.sums, 1}, ctx);
+}
+
 size_t run_grad_norm(const GradNormArgs& args, const Context* ctx) {
   ListPlan plan = norm_plan("rabbet.optim.grad_norm", "grads", args.grads.size());
   plan.add_lists({&args.grads, 1});
@@ -167,5 +176,6 @@ RABBET_DEFINE_PAIR(grad_norm, grad_norm_workspace, GradNormArgs, run_grad_norm)
 RABBET_DEFINE_PAIR(adamw, adamw_workspace, AdamWArgs, run_adam)
 RABBET_DEFINE_PAIR(adam, adam_workspace, AdamArgs, run_adam)
 RABBET_DEFINE_PAIR(sgd, sgd_workspace, SgdArgs, run_sgd)
+RABBET_DEFINE_PAIR(adagrad, adagrad_workspace, AdagradArgs, run_adagrad)
 
 }  // namespace rabbet::optim

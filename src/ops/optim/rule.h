@@ -49,6 +49,11 @@ concept Rule = requires(const R rule, typename R::template Update<float> update)
   requires std::size(R::kMoments) + 4 <= kMaxLists;
 };
 
+/// A rule whose step needs whole matrices. The walk over the parameters checks its rows, takes them
+/// into the norm and counts their steps, and leaves the rest to matrices/passes.h.
+template <class R>
+concept StepsMatrices = R::kStepsMatrices;
+
 inline void check_not_negative(const char* op, const char* name, double value) {
   if (!(value >= 0)) throw ValueError(op, name, " is ", value, "; expected 0 or more.");
 }

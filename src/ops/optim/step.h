@@ -27,6 +27,8 @@ class GroupStep {
     std::optional<TensorView> grad_scale;
     std::optional<TensorView> found_inf;
     std::optional<TensorView> grad_norm;
+
+    [[nodiscard]] StepScalars for_kernels() const;
   };
 
   /// Checks the options. At most `count` rows may then be added to plan().

@@ -164,7 +164,7 @@ def test_adam_warns_once_of_float16_state(name, dtype, precision):
     with warnings.catch_warnings(record=True, action="always") as caught:
         optimizer.step()
         optimizer.step()
-    assert len(caught) == (name != "SGD" and dtype == torch.float16 and precision != "master")
+    assert len(caught) == ("Adam" in name and dtype == torch.float16 and precision != "master")
     for each in caught:
         assert 'Pass precision="master"' in str(each.message)
         assert each.filename == __file__

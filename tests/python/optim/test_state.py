@@ -12,7 +12,7 @@ import torch
 
 import rabbet
 from optim_runs import FULL, assert_identical, make_params, params_of, snapshot, train
-from rabbet.optim import SGD, Adam, AdamW
+from rabbet.optim import SGD, Adagrad, Adam, AdamW
 
 every_optimizer = pytest.mark.parametrize("name", FULL)
 every_precision = pytest.mark.parametrize("precision", ["native", "master", "stochastic"])
@@ -61,6 +61,39 @@ def test_a_resumed_run_equals_the_unbroken_one(torch_device, name, precision, ho
     for optimizer in (original, resumed):
         train(optimizer, 3, first=3)
     assert_identical(snapshot(resumed), snapshot(original))
+
+
+@pytest.mark.parametrize("extras", [{}, {"ema_decay": 0.5}], ids=str)
+def test_torchs_adagrad_goes_on_from_before_the_first_step(torch_device, extras):
+    first, *rest = make_params(torch_device.device)
+    original = Adagrad([first], **FULL["Adagrad"], **extras)
+    original.add_param_group({"params": rest})
+    resumed = torch.optim.Adagrad([{"params": clones([first])}, {"params": clones(rest)}])
+    resumed.load_state_dict(through_a_file(original.state_dict()))
+    torch.testing.assert_close(train(resumed, 3), train(original, 3))
+
+
+def test_adagrad_shares_its_sums_and_warns_of_an_initial_value_for_a_group():
+    first, second = make_params("cpu", shapes=[(2,), (3,)])
+    optimizer = Adagrad([first], initial_accumulator_value=2, ema_decay=0.5)
+    with pytest.warns(UserWarning, match="all sums start at the optimizer's 2"):
+        optimizer.add_param_group({"params": [second], "initial_accumulator_value": 1})
+    optimizer.share_memory()
+    assert optimizer.state[second]["sum"].is_shared()
+    assert optimizer.state[second]["sum"].tolist() == [2] * 3
+
+
+def test_a_later_format_is_refused():
+    optimizer = Adagrad(make_params("cpu"))
+    saved = through_a_file(optimizer.state_dict())
+    assert set(saved) == {"state", "param_groups"}
+    saved._metadata["rabbet_format"] += 1
+    with pytest.raises(ValueError, match="format 2, from a later rabbet"):
+        optimizer.load_state_dict(saved)
+    pickled = optimizer.__getstate__()
+    pickled["rabbet_format"] += 1
+    with pytest.raises(ValueError, match="format 2, from a later rabbet"):
+        optimizer.__setstate__(pickled)
 
 
 class ConfigFloat(float):

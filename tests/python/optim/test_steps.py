@@ -10,7 +10,7 @@ import torch
 
 import rabbet
 from optim_runs import FULL, assert_identical, make_params, set_grads, snapshot, train
-from rabbet.optim import SGD, Adam, AdamW
+from rabbet.optim import SGD, Adagrad, Adam, AdamW
 
 every_optimizer = pytest.mark.parametrize("name", FULL)
 
@@ -24,6 +24,9 @@ every_optimizer = pytest.mark.parametrize("name", FULL)
         ("AdamW", {"lr": 0.1, "betas": (0.3, 0.8), "amsgrad": True, "maximize": True}),
         ("Adam", {"lr": 0.1, "weight_decay": 0.3, "maximize": True, "eps": 0.01}),
         ("Adam", {"lr": 0.1, "weight_decay": 0.3, "decoupled_weight_decay": True}),
+        ("Adagrad", {}),
+        ("Adagrad", {"lr": 0.1, "lr_decay": 0.3, "eps": 0.01, "initial_accumulator_value": 2}),
+        ("Adagrad", {"lr": 0.1, "weight_decay": 0.3, "maximize": True}),
         ("SGD", {"lr": 0.1, "dampening": 0.5}),
         ("SGD", {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.3, "nesterov": True}),
         ("SGD", {"lr": 0.1, "momentum": 0.9, "dampening": 0.3, "maximize": True}),
@@ -250,6 +253,9 @@ def test_replaced_storage_is_followed(torch_device):
         (Adam, {"max_grad_norm": -1}),
         (Adam, {"ema_decay": 1.5}),
         (Adam, {"precision": "double"}),
+        (Adagrad, {"lr_decay": -1}),
+        (Adagrad, {"initial_accumulator_value": -1}),
+        (Adagrad, {"eps": -1}),
         (SGD, {"momentum": -1}),
         (SGD, {"dampening": 1.5}),
         (SGD, {"nesterov": True}),

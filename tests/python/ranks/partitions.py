@@ -114,7 +114,9 @@ def check_fsdp1_is_right_when_its_warnings_are_followed(world):
         optimizer = rabbet.optim.AdamW(model.parameters(), **OPTIONS, ema_decay=0.5)
         clip = functools.partial(model.clip_grad_norm_, EXTRAS["max_grad_norm"])
         train(model, optimizer, world, range(3), clip)
-        with pytest.warns(UserWarning, match="straight after a step"), optimizer.ema_weights():
+        warned = pytest.warns(UserWarning, match="straight after a step")
+        with warned as caught, optimizer.ema_weights():
             averages = model.state_dict()
+        assert caught[0].filename == __file__
         train(model, optimizer, world, [3], clip)
         torch.testing.assert_close([averages, model.state_dict()], expected)

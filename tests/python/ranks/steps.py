@@ -23,6 +23,8 @@ RUNS = [
     ("AdamW", torch.bfloat16, "master"),
     ("AdamW", torch.float16, "stochastic"),
     ("SGD", torch.bfloat16, "stochastic"),
+    ("Adagrad", torch.float32, "native"),
+    ("Adagrad", torch.bfloat16, "master"),
 ]
 
 
