@@ -267,5 +267,4 @@ class Loader(HfQuantizer):
                 layer.input_scale = layer.input_scale.float().reshape(1)
             if layer.input_zero_point is not None:
                 layer.input_zero_point = layer.input_zero_point.reshape(1)
-            layer._sum_weights()
         check_scales(_OP, f"{name}.", layer)

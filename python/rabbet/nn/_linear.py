@@ -1,6 +1,5 @@
 """Linear layers with 8-bit weights and 8-bit activations."""
 
-from collections.abc import Callable
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -43,7 +42,6 @@ def _linear(
     bias: Tensor | None,
     input_scale: Tensor | None,
     input_zero_point: Tensor | None,
-    weight_sums: Tensor | None,
     symmetric: bool,
     scheme: str,
 ) -> Tensor:
@@ -61,6 +59,8 @@ def _linear(
         # the scale of such a row into NaN, as a computed scale would be.
         scale = scale.add(x.sum(-1, keepdim=True, dtype=torch.float32), alpha=0)
     wide = x.dtype == torch.float64
+    # The sums of the weights that a zero point needs are made anew in each call. Kept ones would go
+    # stale, since PyTorch counts no writes through `.data` or in inference mode.
     out: Tensor = quant.scaled_mm(
         q,
         weight.T,
@@ -69,7 +69,6 @@ def _linear(
         torch.float32 if wide else x.dtype,
         bias,
         zero_point=zero_point,
-        b_colsum=weight_sums,
     )
     return out.double() if wide else out
 
@@ -91,7 +90,7 @@ class _StraightThrough(RowWise):
             grad_x = grad @ dequantize(weight, weight_scale, grad.dtype)
         if ctx.needs_input_grad[3]:
             grad_bias = grad.flatten(0, -2).sum(0)
-        return grad_x, None, None, grad_bias, None, None, None, None, None
+        return grad_x, None, None, grad_bias, None, None, None, None
 
 
 def _zeros_with_derivatives(
@@ -119,11 +118,6 @@ def _differentiable(
         gradients.warn_if_needed(f"{name}, under torch.jit.trace,", x, bias)
         return _linear(*map(detached, arguments))
     return run(_StraightThrough, _linear, _zeros_with_derivatives, *arguments)
-
-
-def _version(tensor: Tensor) -> object:
-    """A count of the writes to a tensor, which PyTorch does not keep in inference mode."""
-    return None if tensor.is_inference() else private.version_of(tensor)
 
 
 class QuantizedLinear(Quantized):
@@ -182,19 +176,6 @@ class QuantizedLinear(Quantized):
         """`weight`, under the name that tells peft to call `dequantize`, as DoRA needs."""
         return self.weight
 
-    def _sum_weights(self) -> None:
-        """Keep the sums that a zero point needs, which saves each call a pass over the weights.
-
-        They are kept on the weight tensor, so that they are never used with another one.
-        """
-        if not self._symmetric:
-            sums = self.weight.sum(1, dtype=torch.int32)
-            vars(self.weight)["_rabbet_sums"] = sums, _version(self.weight)
-
-    def _weight_sums_if_current(self) -> Tensor | None:
-        sums, version = getattr(self.weight, "_rabbet_sums", (None, None))
-        return sums if torch.compiler.is_compiling() or version == _version(self.weight) else None
-
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor):
             raise TypeError(f"{self._name}: x is a {type(x).__name__}; expected a torch.Tensor.")
@@ -210,8 +191,7 @@ class QuantizedLinear(Quantized):
                 f"{self._name}: x is on {x.device}; expected the layer's {weight.device}."
             )
         rows, input_scale = x[None] if x.ndim == 1 else x, self.input_scale
-        sums = None if self._symmetric else self._weight_sums_if_current()
-        others = self.input_zero_point, sums, self._symmetric, self.scheme
+        others = self.input_zero_point, self._symmetric, self.scheme
         if needs_autograd(x, weight_scale, bias, input_scale):
             out = _differentiable(
                 self._name, rows, weight, weight_scale, bias, input_scale, *others
@@ -226,24 +206,11 @@ class QuantizedLinear(Quantized):
             f"bias={self.bias is not None}"
         )
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        self._sum_weights()
-        return self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call, unused-ignore]
-        # In its old format, torch.load fills the tensors only after this call.
-        vars(self.weight).pop("_rabbet_sums", None)
-        if not private.is_loading_old_format():
-            self._sum_weights()
-
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
         _stored.check_state(f"{self._name}.load_state_dict", self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        self._sum_weights()
 
 
 class Int8Linear(QuantizedLinear):

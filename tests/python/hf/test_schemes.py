@@ -1,5 +1,6 @@
 """Folders as another writer of the layout makes them, with no help from save_w8a8."""
 
+import copy
 import json
 
 import pytest
@@ -211,10 +212,16 @@ def test_an_asymmetric_layer_follows_its_weight_however_that_changes(tmp_path):
     write(tmp_path, scheme(only), lambda _: only)
     layer, x = load_w8a8(tmp_path).get_submodule(LAYER), torch.randn(5, 48)
     before = layer(x)
-    assert layer._weight_sums_if_current() is not None
     assert_equal(torch.func.functional_call(layer, {"weight": -layer.weight}, x), -before)
-    layer.weight.neg_()
+    compiled = torch.compile(layer, fullgraph=True, backend="eager")
+    assert_equal(compiled(x), before)
+    layer.weight.data.neg_()
     assert_equal(layer(x), -before)
+    assert_equal(compiled(x), -before)
+    with torch.inference_mode():
+        served = copy.deepcopy(layer)
+        served.weight.neg_()
+        assert_equal(served(x), before)
     for zipped in (True, False):
         torch.save(layer, tmp_path / "layer.pt", _use_new_zipfile_serialization=zipped)
         assert_equal(torch.load(tmp_path / "layer.pt", weights_only=False)(x), -before)
