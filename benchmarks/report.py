@@ -22,6 +22,7 @@ FAMILIES = {
     "sparse": "Sparse",
     "foreach": "Lists and optimizers",
     "host": "Host time of a call",
+    "sweep": "The slow calls of the sweep",
 }
 
 

@@ -26,7 +26,7 @@ class Timing:
         return Timing(round(median, 2), round((high - low) / median, 3))
 
 
-def in_graph(work: Work | Sequence[Work]) -> Timing:
+def in_graph(work: Work | Sequence[Work], *, microseconds: float = 2000) -> Timing:
     """Times one call inside a replayed CUDA graph. Several works take turns, to keep L2 cold."""
     works = list(work) if isinstance(work, Sequence) else [work]
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -39,8 +39,8 @@ def in_graph(work: Work | Sequence[Work]) -> Timing:
         return float(start.elapsed_time(end)) * 1000
 
     works[0]()
-    # A replay of about two milliseconds hides the cost of starting it.
-    rounds = max(1, min(100, round(2000 / elapsed(works[0]))) // len(works))
+    # A replay that lasts about `microseconds` hides the cost of starting it.
+    rounds = max(1, min(100, round(microseconds / elapsed(works[0]))) // len(works))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for each in works * rounds:
