@@ -25,7 +25,7 @@ PRESENT_GPUS := $(if $(HAS_NVCC),$(shell \
 # Hopper, so that they can still check the generated code of every kernel.
 ifeq ($(HAS_NVCC),)
 GPUS ?= none
-else ifneq ($(call goal_is,test-gpu test-release),)
+else ifneq ($(call goal_is,test-gpu test-release wheel),)
 GPUS ?= all
 else ifeq ($(filter-out demo bench,$(MAKECMDGOALS)),)
 GPUS ?= $(or $(PRESENT_GPUS),none)
@@ -38,11 +38,11 @@ CUPY := $(if $(PRESENT_GPUS),cupy-cuda13x)
 DISASSEMBLER := $(if $(HAS_NVCC),nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm)
 CXX_SOURCES = $(shell find include src tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
+FOR_THE_GPUS = --config-settings=cmake.define.RABBET_CUDA=$(if $(filter none,$(GPUS)),OFF,AUTO) \
+	--config-settings=cmake.define.RABBET_GPUS=$(GPUS)
 # $(call install,extras,whether to build the C++ tests,other packages). It rebuilds what changed.
 install = $(BIN)/$(INSTALLER) --quiet --no-compile --no-build-isolation --editable '.[$(1)]' $(3) \
-	--config-settings=build-dir=$(RABBET_BUILD_DIR) \
-	--config-settings=cmake.define.RABBET_CUDA=$(if $(filter none,$(GPUS)),OFF,AUTO) \
-	--config-settings=cmake.define.RABBET_GPUS=$(GPUS) \
+	--config-settings=build-dir=$(RABBET_BUILD_DIR) $(FOR_THE_GPUS) \
 	--config-settings=cmake.define.RABBET_TESTS=$(2) \
 	--config-settings=cmake.define.RABBET_WERROR=$(WERROR)
 BUILDING = @echo 'Installing and building rabbet (GPUs: $(GPUS)). The first time takes a few minutes.'
@@ -52,7 +52,7 @@ timed = @TIMEFORMAT='== $(1): %0R s, and %0U + %0S s of processor time'; time
 BRIEFLY = --gtest_brief=1 | awk '/: Skipped$$/ { getline; count[$$0]++; next } NF; \
 	END { for (reason in count) printf "%6d skipped: %s\n", count[reason], reason }'
 
-.PHONY: demo test test-gpu test-release lint format reference bench clean
+.PHONY: demo test test-gpu test-release lint format reference bench wheel clean
 .PHONY: test-setup test-cpp test-sanitized lint-python lint-cpp
 
 demo: $(TOOLS)
@@ -91,8 +91,17 @@ bench: $(TOOLS)
 	$(BIN)/python benchmarks/run.py $(ARGS)
 	$(BIN)/python benchmarks/report.py
 
+wheel: $(TOOLS)
+	@echo 'Building the wheel (GPUs: $(GPUS)).'
+	@$(BIN)/$(INSTALLER) --quiet auditwheel patchelf
+	@rm -rf build/unaudited
+	@$(BIN)/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/unaudited . \
+		--config-settings=build-dir=$(RABBET_BUILD_DIR)-wheel $(FOR_THE_GPUS) \
+		--config-settings=cmake.define.RABBET_BUNDLE_OPENMP=ON
+	$(BIN)/auditwheel repair --wheel-dir dist build/unaudited/*.whl
+
 clean:
-	rm -rf .venv build
+	rm -rf .venv build dist
 
 test-setup: $(TOOLS)
 	$(BUILDING)

@@ -16,3 +16,12 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 endif()
 install(TARGETS _C LIBRARY DESTINATION rabbet COMPONENT python)
+
+# A wheel must load on a machine with no libgomp. auditwheel would add a renamed copy, which would
+# start a second pool of threads beside PyTorch's. Under its own name, the loader uses whichever of
+# the two copies a process loads first.
+if(RABBET_BUNDLE_OPENMP)
+  file(REAL_PATH ${OpenMP_gomp_LIBRARY} libgomp)
+  install(FILES ${libgomp} DESTINATION rabbet/_libs RENAME libgomp.so.1 COMPONENT python)
+  set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/_libs")
+endif()

@@ -16,12 +16,20 @@ from pages import PAGES, ROOT, blocks
 pytestmark = pytest.mark.release
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
+STABLE_ABI_PYTHONS = [
+    program
+    for program in (shutil.which(f"python3.{minor}") for minor in range(12, 20))
+    if program and subprocess.run([program, "-V"], capture_output=True).returncode == 0
+]
+# The wheel is built by the oldest Python that it is to serve.
+BUILDING_PYTHON = next(iter(STABLE_ABI_PYTHONS), sys.executable)
+
 
 class Environment:
     """A new virtual environment, and a shell in which it is active."""
 
-    def __init__(self, folder, *, nvcc=True):
-        subprocess.check_call([sys.executable, "-m", "venv", folder / "venv"])
+    def __init__(self, folder, *, nvcc=True, python=BUILDING_PYTHON):
+        subprocess.check_call([python, "-m", "venv", folder / "venv"])
         paths = [folder / "venv/bin", *os.environ["PATH"].split(os.pathsep)]
         kept = [str(path) for path in paths if nvcc or not shutil.which("nvcc", path=path)]
         unset = ("PYTHONPATH", "RABBET_BUILD_DIR", *(() if nvcc else ("CUDA",)))
@@ -34,6 +42,10 @@ class Environment:
         result = subprocess.run(["bash", "-ec", script], **options)
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
+
+    def openmp_libraries(self, code):
+        maps = self.run(f"""python -c '{code}; print(open("/proc/self/maps").read())'""")
+        return {line.split()[-1] for line in maps.splitlines() if "libgomp" in line}
 
     def assert_the_demo_runs(self, *, cuda_built):
         info = json.loads(self.run("python -m rabbet info"))
@@ -51,17 +63,26 @@ def folder(tmp_path):
 def wheel(tmp_path_factory):
     """Built from the sdist, which shows that the sdist is whole."""
     builder = Environment(tmp_path_factory.mktemp("build"))
-    builder.run(f"git clone '{ROOT}' source; pip install build; python -m build -o dist source")
-    assert (builder.folder / f"dist/rabbet-{rabbet.__version__}.tar.gz").exists()
-    (built,) = builder.folder.glob(f"dist/rabbet-{rabbet.__version__}-*.whl")
+    builder.run(
+        f"git clone '{ROOT}' source; pip install build; python -m build --sdist -o . source"
+    )
+    name = f"rabbet-{rabbet.__version__}"
+    builder.run(f"tar -xf {name}.tar.gz; make -C {name} wheel")
+    (built,) = builder.folder.glob(f"{name}/dist/{name}-*manylinux*.whl")
     return built
 
 
-def test_the_wheel_is_typed_and_runs_the_demo_with_numpy_alone(wheel, folder):
+@pytest.mark.parametrize("python", ["oldest", "newest"])
+def test_one_wheel_runs_the_demo_with_numpy_alone_and_no_nvcc_on(wheel, folder, python):
+    if len(STABLE_ABI_PYTHONS) < 2:
+        pytest.skip("PATH needs two of python3.12, python3.13 and the later ones")
+    assert "-cp312-abi3-" in wheel.name
     assert {"rabbet/py.typed", "rabbet/_C.pyi"} <= set(zipfile.ZipFile(wheel).namelist())
-    environment = Environment(folder)
-    environment.run(f"pip install '{wheel}'")
+    environment = Environment(folder, nvcc=False, python=STABLE_ABI_PYTHONS[-(python == "newest")])
+    environment.run(f"pip install --only-binary :all: '{wheel}'")
     environment.assert_the_demo_runs(cuda_built=bool(shutil.which("nvcc")))
+    (library,) = environment.openmp_libraries("import rabbet")
+    assert library.endswith("rabbet/_libs/libgomp.so.1")
 
 
 @pytest.mark.parametrize("versions", ["lowest", "newest"])
@@ -70,6 +91,8 @@ def test_the_suite_passes_with_numpy_and_pytorch_at(wheel, folder, versions):
     pins = [claim.replace(">=", "==") if versions == "lowest" else claim for claim in claims]
     environment = Environment(folder)
     environment.run(f"pip install --no-compile '{wheel}[test]' " + " ".join(map(repr, pins)))
+    for code in ("import torch, rabbet", "import rabbet, torch"):
+        assert len(environment.openmp_libraries(code)) == 1
     environment.run(f"git clone '{ROOT}' source; cd source; pytest -q -n 2 tests/python")
 
 
