@@ -6,8 +6,6 @@ parameters and DTensors as they are.
 
 import zlib as _zlib
 
-import numpy as _np
-
 from rabbet import bits as _bits
 from rabbet._core import arrays as _arrays
 from rabbet._core.arrays import Array as _Array
@@ -80,12 +78,6 @@ def _check_agreement(calls: list[list[int]]) -> None:
                 )
 
 
-def _familiar(array: _Array) -> _Array:
-    """A NumPy, PyTorch or CuPy array; any other producer may have nothing but `__dlpack__`."""
-    is_familiar = isinstance(array, _np.ndarray | _torch.Tensor) or hasattr(array, "get")
-    return array if is_familiar else _from_dlpack(array)
-
-
 def _search_here(
     queries: _Array,
     codes: _Array | _bits.Index,
@@ -148,9 +140,10 @@ def search(
         distances, ids = (x if _arrays.is_tensor(x) else _from_dlpack(x) for x in found)
         carrier = _carrier(ids.device, group)
         # Ids count across the ranks' codes, while an index has its own.
-        count = 0 if metric else len(_familiar(codes))
+        count = 0 if metric else len(_arrays.own_kind(_OP, "codes", codes))
         if compares:
-            checksum = _zlib.crc32(_arrays.to_numpy(_familiar(queries)).tobytes())
+            on_host = _arrays.to_numpy(_arrays.own_kind(_OP, "queries", queries))
+            checksum = _zlib.crc32(on_host.tobytes())
             if tags is not None:
                 checksum = _zlib.crc32(_arguments.integers(_OP, "tags", tags, "int32"), checksum)
     except Exception:

@@ -251,19 +251,15 @@ def cast(array: Array, dtype: str) -> Array:
 
 def copy(array: Array) -> Array:
     """One of rabbet's results again, on its device."""
-    if is_cupy(array):
-        # CuPy would put the copy on the current GPU.
-        with array.device:
-            return array.copy()
-    return array.clone() if is_tensor(array) else array.copy()
+    with library_of(array):
+        return array.clone() if is_tensor(array) else array.copy()
 
 
 def padded(array: Array, length: int) -> Array:
     """A copy of a vector, with zeros after it up to this length."""
-    if is_tensor(array):
-        return sys.modules["torch"].nn.functional.pad(array, (0, length - len(array)))
-    with array.device if is_cupy(array) else contextlib.nullcontext():
-        return np.pad(array, (0, length - len(array)))
+    with library_of(array) as library:
+        pad = library.nn.functional.pad if is_tensor(array) else library.pad
+        return pad(array, (0, length - len(array)))
 
 
 def leading_rows(array: Array, length: int, *, copied: bool) -> Array:

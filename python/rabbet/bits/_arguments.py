@@ -5,11 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rabbet import _C
 from rabbet._core import arrays
 from rabbet._core.arrays import Array, DTypeLike
-
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
+from rabbet._core.dtypes import FLOATS, dtype_name
 
 
 def device_of(array: Any) -> str:
@@ -19,35 +17,18 @@ def device_of(array: Any) -> str:
     return f"cuda:{array.device.id}" if arrays.is_cupy(array) else "cpu"
 
 
-def dtype_name(dtype: DTypeLike) -> str | None:
-    code = arrays.dtype_code(dtype)
-    return _C.DTYPE_NAMES[code] if code >= 0 else None
-
-
 def float_name(op: str, subject: str, dtype: DTypeLike) -> str:
     name = dtype_name(dtype)
-    if name is None or name not in _FLOATS:
+    if name not in FLOATS:
         raise TypeError(f"{op}: {subject} {dtype}; expected float16, bfloat16, float32 or float64.")
     return name
 
 
-def _is_familiar(array: Any) -> bool:
-    return isinstance(array, np.ndarray) or arrays.is_tensor(array) or arrays.is_cupy(array)
-
-
-def familiar(op: str, name: str, array: Any) -> Array:
-    """A NumPy, PyTorch or CuPy array. Any other producer may have nothing but `__dlpack__`."""
-    if _is_familiar(array):
-        return array
-    if not hasattr(array, "__dlpack__"):
-        raise TypeError(f"{op}: {name} is a {type(array).__name__}; expected an array.")
-    arrays.refuse_if_traced(op, name, array)
-    return arrays.from_dlpack(array)
-
-
 def result_kind(op: str, argument: Array, device: str) -> Array:
     """An array of the kind that results have for this argument, which is on `device`."""
-    return argument if _is_familiar(argument) else arrays.move_to(op, np.empty(0), device)
+    if isinstance(argument, np.ndarray) or arrays.is_tensor(argument) or arrays.is_cupy(argument):
+        return argument
+    return arrays.move_to(op, np.empty(0), device)
 
 
 def integer(op: str, name: str, value: Any, least: int, most: int) -> int:
@@ -62,8 +43,8 @@ def integer(op: str, name: str, value: Any, least: int, most: int) -> int:
 
 def integers(op: str, name: str, values: Any, dtype: str, count: int | None = None) -> Array:
     """An array or a sequence as a new NumPy vector, with `count` elements if that is given."""
-    if hasattr(values, "__dlpack__"):
-        values = arrays.to_numpy(familiar(op, name, values))
+    if hasattr(values, "__dlpack__") and not arrays.is_numpy_scalar(values):
+        values = arrays.to_numpy(arrays.own_kind(op, name, values))
     found = np.atleast_1d(list(values) if isinstance(values, set | frozenset) else values)
     if found.size and found.dtype.kind not in "iu":
         raise TypeError(

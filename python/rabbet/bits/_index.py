@@ -15,12 +15,11 @@ import numpy as np
 from rabbet import _C
 from rabbet._core import arrays
 from rabbet._core.declaration import operator
+from rabbet._core.dtypes import dtype_name
 from rabbet._core.parameters import Array, DTypeLike
 from rabbet.bits import _index_file
 from rabbet.bits._arguments import (
     device_of,
-    dtype_name,
-    familiar,
     float_name,
     integer,
     integers,
@@ -63,7 +62,7 @@ class Index:
             raise ValueError(f'{_OP}: metric is {metric!r}; expected "cosine", "dot" or "l2".')
         kept_dtype = None if keep is None else float_name(_OP, "keep is", keep)
         seed = integer(_OP, "seed", seed, 0, 2**64 - 1)
-        sample = familiar(_OP, "sample", sample)
+        sample = arrays.own_kind(_OP, "sample", sample)
         float_name(_OP, "sample has dtype", sample.dtype)
         mean, rotation = fit(sample, metric, seed)
         header = Header(metric, kept_dtype, len(mean), rotation.shape[-1], rows=0, next_id=0)

@@ -10,19 +10,15 @@ from rabbet import bits
 from rabbet._torch import gradients, private
 from rabbet.nn import _stored
 from rabbet.nn._autograd import RowWise, needs_autograd, run, zero_with_derivative
-from rabbet.nn._sizes import check_features
+from rabbet.nn._checks import check_features, check_float
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _MAX_IN_FEATURES = 2**24
 
 
 def _check_input(name: str, x: Tensor, in_features: int) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name}: x is of type {type(x).__name__}; expected a tensor.")
-    if x.dtype not in _FLOATS:
-        raise TypeError(
-            f"{name}: x has dtype {x.dtype}; expected float16, bfloat16, float32 or float64."
-        )
+    check_float(name, "x", x.dtype)
     # Packing would hide a width that is wrong by less than a byte.
     if x.dim() == 0 or x.shape[-1] != in_features:
         raise ValueError(f"{name}: x has shape {tuple(x.shape)}; expected (..., {in_features}).")

@@ -19,6 +19,7 @@ from rabbet.nn._autograd import (
     run,
     zero_with_derivative,
 )
+from rabbet.nn._checks import check_features, check_float
 from rabbet.nn._schemes import (
     DTYPES,
     Quantized,
@@ -27,10 +28,6 @@ from rabbet.nn._schemes import (
     quantize_weight,
     scale_shape,
 )
-from rabbet.nn._sizes import check_features
-
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_FLOAT_NAMES = "float16, bfloat16, float32 or float64"
 
 MAX_IN_FEATURES = 131_071
 
@@ -153,11 +150,7 @@ class QuantizedLinear(Quantized):
                 f"{cls._name}.from_float: linear is a {type(linear).__name__}; expected a "
                 "torch.nn.Linear."
             )
-        if linear.weight.dtype not in _FLOATS:
-            raise TypeError(
-                f"{cls._name}.from_float: linear has dtype {linear.weight.dtype}; expected "
-                f"{_FLOAT_NAMES}."
-            )
+        check_float(f"{cls._name}.from_float", "linear", linear.weight.dtype)
         with torch.device("meta"):
             layer = cls(linear.weight.shape[1], linear.weight.shape[0], bias=False, **options)
         return layer._fill(linear.weight, linear.bias).train(linear.training)
@@ -179,8 +172,7 @@ class QuantizedLinear(Quantized):
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor):
             raise TypeError(f"{self._name}: x is a {type(x).__name__}; expected a torch.Tensor.")
-        if x.dtype not in _FLOATS:
-            raise TypeError(f"{self._name}: x has dtype {x.dtype}; expected {_FLOAT_NAMES}.")
+        check_float(self._name, "x", x.dtype)
         if x.ndim == 0 or x.shape[-1] != self.in_features:
             raise ValueError(
                 f"{self._name}: x has shape {tuple(x.shape)}; expected (..., {self.in_features})."

@@ -8,8 +8,8 @@ import numpy as np
 
 from rabbet._core import arrays
 from rabbet._core.arrays import Array
+from rabbet._core.dtypes import FLOATS, INTEGERS, dtype_name
 from rabbet.sparse._assembly import from_triplets, plan
-from rabbet.sparse._dtypes import FLOATS, INTEGERS, dtype_name
 from rabbet.sparse._matrix import BsrMatrix
 
 __all__ = ["from_diagonal", "from_scipy", "from_torch"]

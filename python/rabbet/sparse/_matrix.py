@@ -5,9 +5,9 @@ from typing import Any, Literal, TypeAlias, overload
 
 from rabbet._core import arrays, torch_link
 from rabbet._core.arrays import Array, DTypeLike
+from rabbet._core.dtypes import FLOATS, INTEGERS, dtype_name
 from rabbet._torch.hook import require_torch
 from rabbet.sparse import _arithmetic, _operators, _pickles
-from rabbet.sparse._dtypes import FLOATS, INTEGERS, dtype_name
 from rabbet.sparse._storage import Buffer, Structure
 
 __all__ = ["BsrMatrix"]

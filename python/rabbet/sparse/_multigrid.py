@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 
 from rabbet import _C
 from rabbet._core import arrays, torch_link
+from rabbet._core.dtypes import dtype_name
 from rabbet._core.parameters import Array
 from rabbet._core.results import like
 from rabbet._core.warn import warn
-from rabbet.sparse._dtypes import dtype_name
 from rabbet.sparse._matrix import BsrMatrix, Operand, operand_of
 from rabbet.sparse._operators import gradient, private_operator
 

@@ -229,6 +229,12 @@ def test_removed_rows_give_their_memory_back(rng):
     assert index.nbytes - fixed <= 400 * (16 + 20 + 512) * 4 / 3
 
 
+def test_an_id_may_be_a_numpy_scalar(rng):
+    index = filled(normal(rng, 3, 6))
+    index.remove(np.int64(1))
+    assert len(index) == 2
+
+
 def test_a_refused_add_changes_nothing(framework, rng):
     good = normal(rng, 2, 6)
     index = filled(framework.put(good), metric="dot", keep="float16")
@@ -256,7 +262,7 @@ def test_other_errors(rng):
     for call, error, message in [
         (lambda: bits.Index(good, metric="ip"), ValueError, "metric is 'ip'"),
         (lambda: bits.Index(good, keep="int8"), TypeError, "keep is int8"),
-        (lambda: bits.Index(good.tolist()), TypeError, "sample is a list"),
+        (lambda: bits.Index(good.tolist()), TypeError, "sample is of type list"),
         (lambda: bits.Index(good > 0), TypeError, "sample has dtype bool"),
         (lambda: bits.Index(good[:0]), ValueError, "at least one row"),
         (lambda: bits.Index(np.ones((1, 16385))), ValueError, "1 to 16384"),

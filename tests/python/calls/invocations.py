@@ -21,7 +21,7 @@ _BY_CODE = {inspect.unwrap(function).__code__: function for function in PUBLIC_F
 
 
 def is_array(value):
-    return hasattr(value, "__dlpack__") and not isinstance(value, np.generic)
+    return hasattr(value, "__dlpack__") and not isinstance(value, np.generic | type)
 
 
 def on_host(value):

@@ -1,4 +1,4 @@
-"""The dtypes that a matrix's values may have, by name."""
+"""Dtypes by name, whichever framework spells them."""
 
 from rabbet import _C
 from rabbet._core import arrays

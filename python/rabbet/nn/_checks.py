@@ -1,6 +1,17 @@
-"""The sizes that a linear layer accepts."""
+"""The sizes and inputs that a linear layer accepts."""
 
 import numbers
+
+import torch
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def check_float(op: str, name: str, dtype: torch.dtype) -> None:
+    if dtype not in _FLOATS:
+        raise TypeError(
+            f"{op}: {name} has dtype {dtype}; expected float16, bfloat16, float32 or float64."
+        )
 
 
 def check_features(op: str, in_features: int, out_features: int, max_in_features: int) -> None:
