@@ -113,6 +113,9 @@ def test_integer_results_have_no_gradient_to_lose():
 def test_the_pytorch_operators_warn_too():
     with pytest.warns(UserWarning, match="^rabbet.foreach.norm has no gradient"):
         torch.ops.rabbet.foreach_norm([torch.ones(2, requires_grad=True)])
+    x = torch.ones(2, 2)
+    with pytest.warns(UserWarning, match="^rabbet.mhc.sinkhorn has no forward-mode derivative"):
+        torch.func.jvp(torch.ops.rabbet.sinkhorn, (x,), (x,))
 
 
 def test_a_traced_write_to_a_tracked_tensor_is_refused():

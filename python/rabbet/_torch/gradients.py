@@ -72,6 +72,13 @@ def warn_if_needed(name: str, *arrays: Any) -> None:
         warn_of_no_gradient(name)
 
 
+def warn_of_no_tangent(name: str) -> None:
+    warn(
+        f"{name} has no forward-mode derivative, so its share of one will be missing. Call this "
+        "function in place of its torch.ops operator: it can tell whether an input has a tangent."
+    )
+
+
 @private.constant_when_traced
 def warn_of_no_gradient(name: str) -> bool:
     """Dynamo runs this as it traces, so the graph is not broken."""

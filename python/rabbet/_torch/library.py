@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import traceback
 import types
 from collections.abc import Iterable
 from typing import Any
@@ -79,7 +80,15 @@ def _kernel(operator: Operator, *values: Any) -> Any:
     may_lose = _C.torch_needs(*values) & (_C.NEEDS_GRADIENT | _C.NEEDS_TANGENTS)
     if may_lose and (operator.mutates or has_floats(result)):
         gradients.warn_if_needed(operator.label, *tensors_in(values))
+        # torch.func.jvp has taken the tangents off by now, so any input may have had one.
+        if may_lose & _C.NEEDS_TANGENTS and not _came_by_a_public_function():
+            gradients.warn_of_no_tangent(operator.label)
     return result
+
+
+def _came_by_a_public_function() -> bool:
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return "rabbet._torch.routes" in modules
 
 
 class _UnknownSizeError(Exception):
