@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+import bench_muon
 import rabbet
 from machine import Machine
 from rabbet import foreach
@@ -127,6 +128,7 @@ def results(machine: Machine) -> Iterator[Result]:
         yield model.step(f"`AdamW`, {name}")
         yield model.step(f"`AdamW` with `max_grad_norm`, {name}", passes=8, max_grad_norm=1.0)
         yield from model.lists(name)
+    yield from bench_muon.results(machine)
     if machine.on_gpu:
         yield from large_models(machine)
         for count in (2, 8, 32, 128, 512, 2048, 8192):

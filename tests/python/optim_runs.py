@@ -1,5 +1,7 @@
 """Parameters and gradients that are the same for every optimizer under test."""
 
+import io
+
 import torch
 
 SHAPES = [(), (0,), (5,), (33, 7), (2, 3, 4, 5), (9000,)]
@@ -46,6 +48,12 @@ def snapshot(optimizer):
     params = params_of(optimizer)
     state = [{k: v.clone() for k, v in optimizer.state.get(p, {}).items()} for p in params]
     return [param.detach().clone() for param in params], state
+
+
+def through_a_file(state_dict):
+    file = io.BytesIO()
+    torch.save(state_dict, file)
+    return torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
 
 
 def assert_identical(actual, expected):

@@ -35,7 +35,9 @@ class Optimizer:
         params = [x.clone().requires_grad_() for x in first]
         for param in params:
             param.grad = values(*param.shape, dtype=self.dtype).flip(0)
-        return params, getattr(rabbet.optim, self.name)(params, lr=0.1, **self.options)
+        with_adamw = [{"params": params[:1]}, {"params": params[1:], "use_muon": False}]
+        groups = with_adamw if self.name == "Muon" else params
+        return params, getattr(rabbet.optim, self.name)(groups, lr=0.1, **self.options)
 
     def store(self, _path):
         params, optimizer = self.start([values(*s, dtype=self.dtype) for s in [(3, 5), (7,)]])
@@ -265,6 +267,9 @@ ENTRIES = {
     ),
     "float8_mixture": MixtureFolder("float8"),
     "adagrad": Optimizer("Adagrad", {"lr_decay": 0.5, "initial_accumulator_value": 0.25}),
+    # The gradient has rank two, and more rounds would magnify a processor's own rounding.
+    "muon": Optimizer("Muon", {"ns_steps": 2, "ema_decay": 0.9}),
+    "whole_muon": WholeOptimizer("Muon", {"ns_steps": 2, "max_grad_norm": 1.0}),
     "whole_adagrad": WholeOptimizer("Adagrad", {"precision": "master"}, torch.bfloat16),
     "fp8_mixture": MixtureFolder("float8_block"),
 }

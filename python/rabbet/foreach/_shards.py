@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -51,22 +52,54 @@ def _is_sharded(placement: Placement) -> bool:
     return not (placement.is_replicate() or placement.is_partial())
 
 
+class Cut(NamedTuple):
+    """One dimension of a mesh along which a tensor is sharded."""
+
+    axis: int
+    """The tensor's axis that is cut, counted from -1 for the last."""
+    ranks: int
+    rank: int
+    group: dist.ProcessGroup
+    device_type: str
+    """The kind of device that the group sends from. With offloading, the shards are elsewhere."""
+
+    def length(self, whole: int, rank: int) -> int:
+        """The part of an axis that a rank gets. As in torch.chunk, the last may get less."""
+        most = -(-whole // self.ranks)
+        return max(0, min(most, whole - rank * most))
+
+    def carrier(self, device: torch.device) -> torch.device:
+        """Where a tensor on `device` must be to be sent."""
+        if device.type == self.device_type:
+            return device
+        return self.group.bound_device_id or torch.device(self.device_type)
+
+
+def cuts(tensor: Any) -> list[Cut]:
+    """The cuts that lead from a whole DTensor to this rank's shard, in the order they were made."""
+    mesh, placements = tensor.device_mesh, tensor.placements
+    ranks = mesh.get_coordinate() or ()
+    sharded = [dim for dim in range(len(ranks)) if _is_sharded(placements[dim])]
+    # FSDP2 cuts what tensor parallelism has left, although its axis of the mesh comes first.
+    sharded.sort(key=lambda dim: type(placements[dim]) is not Shard)
+    return [
+        Cut(
+            placements[dim].dim % tensor.ndim - tensor.ndim,
+            mesh.size(dim),
+            ranks[dim],
+            mesh.get_group(dim),
+            mesh.device_type,
+        )
+        for dim in sharded
+    ]
+
+
 def _first_position(param: DTensor) -> int:
     """The place of the shard's first element in the whole tensor, in row-major order."""
-    mesh, sizes, starts = param.device_mesh, list(param.shape), [0] * param.ndim
-    cuts = [
-        (placement, mesh.size(axis), rank)
-        for axis, (placement, rank) in enumerate(
-            zip(param.placements, mesh.get_coordinate() or (), strict=False)
-        )
-        if _is_sharded(placement)
-    ]
-    # FSDP2 cuts what tensor parallelism has left, although its axis of the mesh comes first.
-    for placement, ranks, rank in sorted(cuts, key=lambda cut: type(cut[0]) is not Shard):
-        dim = placement.dim  # type: ignore[attr-defined]
-        length = -(-sizes[dim] // ranks)
-        starts[dim] += rank * length
-        sizes[dim] = max(0, min(length, sizes[dim] - rank * length))
+    sizes, starts = list(param.shape), [0] * param.ndim
+    for cut in cuts(param):
+        starts[cut.axis] += cut.rank * cut.length(sizes[cut.axis], 0)
+        sizes[cut.axis] = cut.length(sizes[cut.axis], cut.rank)
     return sum(start * math.prod(param.shape[dim + 1 :]) for dim, start in enumerate(starts))
 
 

@@ -1,8 +1,9 @@
-"""Optimizers that replace those of `torch.optim`, with one pass over memory a step.
+"""Optimizers that replace those of `torch.optim`, with few passes over memory a step.
 
 They take torch's arguments and give its numbers up to rounding, and state dicts cross in both
-directions. `foreach`, `fused` and `capturable` are accepted and ignored. `differentiable=True` is a
-`ValueError`; a sparse gradient, or one not of its parameter's dtype, is a `TypeError`.
+directions. Where torch's has `foreach`, `fused` or `capturable`, they are accepted and ignored.
+`differentiable=True` is a `ValueError`; a sparse gradient, or one not of its parameter's dtype, is
+a `TypeError`.
 
 After one plain step has made the state, `step()` can be captured in a CUDA graph, and a replay
 reads an `lr` that is a tensor on the GPU anew. `torch.amp.GradScaler` works without a wait.
@@ -24,6 +25,7 @@ _torch_hook.require_torch("rabbet.optim")
 
 from rabbet.optim._adagrad import Adagrad  # noqa: E402
 from rabbet.optim._adam import Adam, AdamW  # noqa: E402
+from rabbet.optim._muon import Muon  # noqa: E402
 from rabbet.optim._sgd import SGD  # noqa: E402
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Muon"]

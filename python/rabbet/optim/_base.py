@@ -51,6 +51,14 @@ def params_of(groups: list[Group]) -> list[Tensor]:
     return [param for group in groups for param in group["params"]]
 
 
+def numbered(groups: list[Group]) -> Iterator[tuple[int, Group]]:
+    """Each group, after the index that its first parameter has in errors and in a state dict."""
+    first = 0
+    for group in groups:
+        yield first, group
+        first += len(group["params"])
+
+
 def _total_norm(tensors: list[Tensor], groups: list[Group]) -> Tensor:
     """With no tensors, a zero on the device of the groups' first parameter."""
     if tensors:
@@ -147,6 +155,9 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError(f"{self._OP}: differentiable is True; expected False.")
         for name in ("lr", "weight_decay"):
             self._check_number(name, group[name])
+
+    def _check_params(self, group: Group, first: int) -> None:
+        """Refuses the parameters that the group's rule cannot step. `first` is as in `numbered`."""
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
@@ -388,7 +399,7 @@ class Optimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # load_state_dict ends here too. Whatever can fail comes before anything is replaced.
         _saved.check_format(self._OP, state)
-        for number, group in enumerate(state["param_groups"]):
+        for number, (first, group) in enumerate(numbered(state["param_groups"])):
             keys = self._keys_of(group)
             for name in keys.required:
                 if name not in group:
@@ -399,6 +410,7 @@ class Optimizer(torch.optim.Optimizer):
             for name, value in keys.optional.items():
                 group.setdefault(name, value)
             self._check_group(group)
+            self._check_params(group, first)
         fitted: defaultdict[Any, Any] = defaultdict(dict)
         members = ((group, param) for group in state["param_groups"] for param in group["params"])
         for index, (group, param) in enumerate(members):

@@ -350,6 +350,7 @@ void bind_optim(nb::module_& module) {
       .def("add", &OptimizerStep::add)
       .def("measure", &OptimizerStep::measure, or_none)
       .def("run", &OptimizerStep::run, or_none, or_none, or_none);
+  bind_matrix_passes(module);
 }
 
 }  // namespace rabbet::python

@@ -93,4 +93,7 @@ inline std::optional<TensorView> beside(Call& call, const char* name, Any tensor
   return view;
 }
 
+/// The part of bind_optim that is in matrices/bind.cpp.
+void bind_matrix_passes(nb::module_& module);
+
 }  // namespace rabbet::python

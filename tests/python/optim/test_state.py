@@ -3,7 +3,6 @@
 import collections
 import copy
 import fractions
-import io
 import pickle
 
 import numpy as np
@@ -11,17 +10,19 @@ import pytest
 import torch
 
 import rabbet
-from optim_runs import FULL, assert_identical, make_params, params_of, snapshot, train
+from optim_runs import (
+    FULL,
+    assert_identical,
+    make_params,
+    params_of,
+    snapshot,
+    through_a_file,
+    train,
+)
 from rabbet.optim import SGD, Adagrad, Adam, AdamW
 
 every_optimizer = pytest.mark.parametrize("name", FULL)
 every_precision = pytest.mark.parametrize("precision", ["native", "master", "stochastic"])
-
-
-def through_a_file(state_dict):
-    file = io.BytesIO()
-    torch.save(state_dict, file)
-    return torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
 
 
 def clones(params):

@@ -13,11 +13,11 @@ import torch.distributed as dist
 from torch.distributed import _functional_collectives
 
 import rabbet
-from ranks import World, nccl_only, norms, partitions, searches, steps, training
+from ranks import World, muon, nccl_only, norms, partitions, searches, steps, training
 
 
 def checks(backend):
-    modules = [norms, steps, searches, training, partitions]
+    modules = [norms, steps, muon, searches, training, partitions]
     modules += [nccl_only] if backend == "nccl" else []
     return [check for x in modules for name, check in vars(x).items() if name.startswith("check_")]
 
