@@ -1,10 +1,10 @@
 """Train a small transformer with a plain residual, with mHC in eager PyTorch, and with rabbet.
 
-    python examples/mhc_train.py [TEXT_FILE] [--steps N] [--plot FILE]
+    python examples/mhc_train.py [TEXT_FILE] [--steps N] [--optimizer muon] [--plot FILE]
 
 The model predicts the next byte of any file; without one, of Python's own language reference. All
 three runs see the same batches, and the two with mHC start from the same weights. Runs on the GPU,
-in bfloat16, if there is one.
+in bfloat16, if there is one. With --optimizer muon, a fourth run with AdamW stands beside them.
 """
 
 import argparse
@@ -23,6 +23,9 @@ import rabbet
 RESIDUALS = ("plain", "eager mHC", "rabbet mHC")
 STREAMS = 4
 HEAD_SIZE = 32
+
+Run = tuple[list[float], float]
+"""The loss of each step, and the median milliseconds a step."""
 
 
 class Attention(nn.Module):
@@ -108,11 +111,22 @@ class Model(nn.Module):
         return folded
 
 
-def train(residual: str, text: Tensor, options: argparse.Namespace) -> tuple[list[float], float]:
-    """The loss of each step, and the median milliseconds a step."""
+def make_optimizer(name: str, model: Model, lr: float) -> torch.optim.Optimizer:
+    if name == "adamw":
+        return torch.optim.AdamW(model.parameters(), lr=lr)
+    # Muon is for the hidden layers' matrices. Its AdamW group takes all the other parameters.
+    hidden = [param for param in model.sublayers.parameters() if param.ndim == 2]
+    taken = set(hidden)
+    others = [param for param in model.parameters() if param not in taken]
+    groups = [{"params": hidden}, {"params": others, "use_muon": False}]
+    # Its updates then have the size of AdamW's, so the same settings suit both.
+    return rabbet.optim.Muon(groups, lr=lr, weight_decay=0.01, adjust_lr_fn="match_rms_adamw")
+
+
+def train(residual: str, optimizer_name: str, text: Tensor, options: argparse.Namespace) -> Run:
     torch.manual_seed(0)
     model = Model(residual, options.width, options.layers, options.context).to(text.device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr)
+    optimizer = make_optimizer(optimizer_name, model, options.lr)
     windows = text.unfold(0, options.context + 1, 1)
     sampler = torch.Generator().manual_seed(0)
     losses, seconds = [], []
@@ -130,12 +144,12 @@ def train(residual: str, text: Tensor, options: argparse.Namespace) -> tuple[lis
     return losses, 1000 * statistics.median(seconds)
 
 
-def plot(runs: dict[str, tuple[list[float], float]], path: pathlib.Path) -> None:
+def plot(runs: dict[str, Run], path: pathlib.Path) -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
-    curves, bars = figure.subplots(1, 2, width_ratios=[2, 1])
-    for (residual, (losses, milliseconds)), style in zip(runs.items(), "--:", strict=True):
-        curves.plot(range(1, len(losses) + 1), losses, style, label=residual)
-        bars.bar_label(bars.bar(residual, milliseconds), fmt="%.1f")
+    curves, bars = figure.subplots(1, 2, width_ratios=[6, len(runs)])
+    for (name, (losses, milliseconds)), style in zip(runs.items(), "--:-", strict=False):
+        curves.plot(range(1, len(losses) + 1), losses, style, label=name)
+        bars.bar_label(bars.bar(name.replace(" ", "\n"), milliseconds), fmt="%.1f")
     curves.set(xlabel="step", ylabel="loss, nats a byte")
     curves.legend()
     bars.set(ylabel="milliseconds a step")
@@ -158,6 +172,7 @@ def main() -> None:
     parser.add_argument("--context", type=positive, default=512 if on_gpu else 64)
     parser.add_argument("--batch", type=positive, default=16)
     parser.add_argument("--lr", type=float, default=3e-4 if on_gpu else 3e-3)
+    parser.add_argument("--optimizer", choices=["adamw", "muon"], default="adamw")
     parser.add_argument("--plot", type=pathlib.Path, default="mhc_train.png")
     options = parser.parse_args()
     if options.width % HEAD_SIZE:
@@ -173,9 +188,12 @@ def main() -> None:
         raise SystemExit(f"The text has {len(data)} bytes; expected more than {options.context}.")
     text = torch.frombuffer(bytearray(data), dtype=torch.uint8).to("cuda" if on_gpu else "cpu")
 
-    runs = {residual: train(residual, text, options) for residual in RESIDUALS}
-    for residual, (losses, milliseconds) in runs.items():
-        print(f"{residual}: loss {statistics.mean(losses[-10:]):.4f}, {milliseconds:.1f} ms a step")
+    runs = {residual: train(residual, options.optimizer, text, options) for residual in RESIDUALS}
+    if options.optimizer == "muon":
+        runs = {f"{residual}, Muon": run for residual, run in runs.items()}
+        runs[f"{RESIDUALS[-1]}, AdamW"] = train(RESIDUALS[-1], "adamw", text, options)
+    for name, (losses, milliseconds) in runs.items():
+        print(f"{name}: loss {statistics.mean(losses[-10:]):.4f}, {milliseconds:.1f} ms a step")
     plot(runs, options.plot)
     print(f"Wrote {options.plot}")
 

@@ -178,6 +178,14 @@ def test_the_example_learns_alike_in_eager_and_with_rabbet(monkeypatch, capsys, 
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_example_sets_muon_beside_adamw(monkeypatch, capsys, tmp_path):
+    (tmp_path / "text").write_bytes("naïve text\r\n".encode("utf-16") * 9)
+    run_example(monkeypatch, tmp_path / "text", "--optimizer=muon", "--plot", tmp_path / "plot.png")
+    losses = dict(re.findall(r"rabbet mHC, (\w+): loss ([\d.]+),", capsys.readouterr().out))
+    assert losses["Muon"] != losses["AdamW"]
+    assert max(map(float, losses.values())) < 4.5
+
+
 def test_the_example_names_a_text_that_it_cannot_use(monkeypatch, tmp_path):
     with pytest.raises(SystemExit, match=r"Cannot read .*absent: No such file"):
         run_example(monkeypatch, tmp_path / "absent")
