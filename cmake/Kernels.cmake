@@ -69,5 +69,10 @@ function(rabbet_gpu_kernels kind)
   rabbet_internal(rabbet_${kind})
   target_compile_definitions(rabbet_${kind} PRIVATE RABBET_TARGET=gpu)
   target_compile_options(rabbet_${kind} PRIVATE ${rabbet_gencode_${kind}})
+  # Some kernels ask for 2,048 threads on each SM. For the GPUs that hold fewer, ptxas rightly
+  # ignores that, but it warns for each kernel, and has no option to silence one warning alone.
+  if(rabbet_gencode_${kind} MATCHES "sm_(8[1-9]|1[12][0-9])")
+    target_compile_options(rabbet_${kind} PRIVATE -Xptxas=--disable-warnings)
+  endif()
   target_sources(rabbet PRIVATE $<TARGET_OBJECTS:rabbet_${kind}>)
 endfunction()
