@@ -1,6 +1,6 @@
 // The strided copy on the GPU. A block of threads moves one tile of the plan's units. When the copy
 // transposes, the tile passes through shared memory, so that neighbouring threads both read and
-// write neighbouring addresses.
+// write neighbouring addresses. Two more kernels take the layouts that such tiles suit badly.
 #include <bit>
 
 #include "core/copy.h"
@@ -118,8 +118,112 @@ bool only_aligns_rows(const CopyPlan& plan) {
 
 int ceil_log2(int64_t value) { return std::bit_width(static_cast<uint64_t>(value - 1)); }
 
+template <class Unit, int kSide>
+__device__ __forceinline__ void transpose_square(const CopyPlan& plan, const char* from, char* to) {
+  // As words, the loads start together. The compiler would take narrower units apart one by one.
+  using Line = Pack<uint32_t, kSide * sizeof(Unit) / 4>;
+  Line columns[kSide];
+#pragma unroll
+  for (int c = 0; c < kSide; ++c) {
+    columns[c] = *reinterpret_cast<const Line*>(from + c * plan.columns.from_stride);
+  }
+#pragma unroll
+  for (int r = 0; r < kSide; ++r) {
+    Pack<Unit, kSide> row;
+#pragma unroll
+    for (int c = 0; c < kSide; ++c)
+      row.values[c] = bit_cast<Pack<Unit, kSide>>(columns[c]).values[r];
+    *reinterpret_cast<Line*>(to + r * plan.rows.to_stride) = bit_cast<Line>(row);
+  }
+}
+
+/// How the threads of squares_kernel lie over each matrix. A warp has a patch of squares, whose
+/// sides are powers of two, and the patches follow each other down the rows first.
+struct Patches {
+  int log_rows;
+  int log_columns;
+  int64_t down;
+  int64_t across;
+};
+
+/// Each thread moves one square of kSide x kSide units. With kSide above 1 it transposes that in
+/// its registers, between wide loads and wide stores. With 1, the threads spread evenly over a
+/// batch of matrices that are too small to fill a tile.
+template <class Unit, int kSide>
+__global__ void __launch_bounds__(kThreads)
+    squares_kernel(const __grid_constant__ CopyPlan plan, Patches patches) {
+  const int64_t thread = global_thread();
+  const auto [rest, down] =
+      divide(thread >> (patches.log_rows + patches.log_columns), patches.down);
+  auto [index, across] = divide(rest, patches.across);
+  const auto low_bits = [](int64_t value, int count) { return value & ((1 << count) - 1); };
+  const int64_t row = kSide * (down << patches.log_rows | low_bits(thread, patches.log_rows));
+  const int64_t column = kSide * (across << patches.log_columns |
+                                  low_bits(thread >> patches.log_rows, patches.log_columns));
+  follow_previous_kernel();
+  if (index >= plan.batch_size || row >= plan.rows.size || column >= plan.columns.size) return;
+
+  const char* from = plan.from + row * plan.rows.from_stride + column * plan.columns.from_stride;
+  char* to = plan.to + row * plan.rows.to_stride + column * plan.columns.to_stride;
+  for (int axis = 0; axis < plan.batch_axes; ++axis) {
+    const auto [outer, place] = divide(index, plan.batch[axis].size);
+    from += place * plan.batch[axis].from_stride;
+    to += place * plan.batch[axis].to_stride;
+    index = outer;
+  }
+
+  const int rows = smaller<int64_t>(plan.rows.size - row, kSide);
+  const int columns = smaller<int64_t>(plan.columns.size - column, kSide);
+  if constexpr (kSide > 1) {
+    if (rows == kSide && columns == kSide) return transpose_square<Unit, kSide>(plan, from, to);
+  }
+#pragma unroll 1
+  for (int i = 0; i < rows * columns; ++i) {
+    const int r = i / columns;
+    const int c = i % columns;
+    *reinterpret_cast<Unit*>(to + r * plan.rows.to_stride + c * plan.columns.to_stride) =
+        *reinterpret_cast<const Unit*>(from + r * plan.rows.from_stride +
+                                       c * plan.columns.from_stride);
+  }
+}
+
+template <class Unit, int kSide>
+void launch_squares(const CopyPlan& plan, const Queue& queue) {
+  const int64_t rows = ceil_div(plan.rows.size, kSide);
+  const int64_t columns = ceil_div(plan.columns.size, kSide);
+  // Four wide loads of 8 bytes fill a sector.
+  Patches patches{smaller(ceil_log2(rows), 2), smaller(ceil_log2(columns), 3)};
+  patches.down = ceil_div(rows, 1 << patches.log_rows);
+  patches.across = ceil_div(columns, 1 << patches.log_columns);
+  const int64_t threads = plan.batch_size * patches.down * patches.across
+                          << (patches.log_rows + patches.log_columns);
+  launch(squares_kernel<Unit, kSide>,
+         starting_early({ceil_div(threads, kThreads), kThreads}, queue), queue.stream, plan,
+         patches);
+}
+
+/// Whether the copy transposes matrices that are dense on both sides, and aligned for squares.
+bool suits_squares(const CopyPlan& plan, int side) {
+  uint64_t address_bits = reinterpret_cast<uintptr_t>(plan.from) |
+                          reinterpret_cast<uintptr_t>(plan.to) | plan.columns.from_stride |
+                          plan.rows.to_stride;
+  for (int axis = 0; axis < plan.batch_axes; ++axis) {
+    address_bits |= plan.batch[axis].from_stride | plan.batch[axis].to_stride;
+  }
+  return plan.rows.from_stride == plan.unit_bytes && plan.columns.to_stride == plan.unit_bytes &&
+         smaller(plan.rows.size, plan.columns.size) >= side &&
+         address_bits % (side * plan.unit_bytes) == 0;
+}
+
 template <class Unit>
 void launch_copy(const CopyPlan& plan, const Queue& queue) {
+  if constexpr (sizeof(Unit) <= 4) {
+    constexpr int kSide = sizeof(Unit) == 1 ? 8 : 4;
+    if (suits_squares(plan, kSide)) return launch_squares<Unit, kSide>(plan, queue);
+  }
+  if (plan.batch_size > 1 && plan.rows.size * plan.columns.size <= kTileUnits<Unit> / 4) {
+    return launch_squares<Unit, 1>(plan, queue);
+  }
   const int log_units = ceil_log2(kTileUnits<Unit>);
   const int wanted_log_rows =
       plan.transposes ? smaller(ceil_log2(plan.rows.size), log_units / 2) : 0;

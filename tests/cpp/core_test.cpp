@@ -84,6 +84,31 @@ TEST_P(Core, CopiesBetweenAnyLayouts) {
   }
 }
 
+TEST_P(Core, TransposesAlignedMatricesWithRaggedEdges) {
+  for (const DType dtype : {DType::kUInt8, DType::kFloat16, DType::kInt32}) {
+    for (const Dims& shape : {Dims{1, 72, 136}, Dims{3, 37, 75}, Dims{300, 4, 4}, Dims{70, 3, 9}}) {
+      const int64_t size = size_of(dtype);
+      const int64_t from_pitch = detail::round_up(shape[1], 8);
+      const int64_t to_pitch = detail::round_up(shape[2], 8);
+      const auto source = random_integers<uint8_t>(shape[0] * shape[2] * from_pitch * size, 1, 255);
+      std::vector<uint8_t> expected(shape[0] * shape[1] * to_pitch * size);
+      const TensorView target = put(expected);
+      const TensorView from(put(source).data, dtype, shape, {shape[2] * from_pitch, 1, from_pitch},
+                            device);
+      const TensorView to(target.data, dtype, shape, {shape[1] * to_pitch, to_pitch, 1}, device);
+
+      detail::copy(to, from, {detail::device_caps("test", device)});
+
+      const auto from_offsets = offsets_of(from);
+      const auto to_offsets = offsets_of(to);
+      for (size_t i = 0; i < to_offsets.size(); ++i) {
+        std::memcpy(&expected[to_offsets[i]], &source[from_offsets[i]], size);
+      }
+      ASSERT_EQ(get<uint8_t>(target), expected) << dtype << shape;
+    }
+  }
+}
+
 TEST_P(Core, CopyingToAlignedRowsLeavesWhatIsBetweenThem) {
   constexpr int64_t kRows = 5;
   constexpr int64_t kPitch = 48;

@@ -89,6 +89,9 @@ def test_matmul_is_the_rounded_product_of_signs(backend, rng, k, layout):
         pytest.param(3, 0, 8, id="no-columns"),
         pytest.param(2, 3, 0, id="empty-sum"),
         pytest.param(1, 700, 776, id="one-query-97-bytes"),
+        pytest.param(3, 7001, 773, id="few-rows-of-97-bytes"),
+        pytest.param(7001, 4, 64, id="few-columns-of-8-bytes"),
+        pytest.param(1, 5000, 9000, id="one-long-row"),
         pytest.param(131, 264, 9000, id="ragged-tiles"),
         pytest.param(1500, 2312, 1024, id="several-tiles-a-block"),
     ],
@@ -101,6 +104,19 @@ def test_matmul_packed_in_every_dtype(backend, rng, m, n, k):
         assert matmul_packed(backend.put(a), backend.put(b), k, out_dtype=dtype, out=out) is out
         check_guards()
         assert_same_bits(backend.get(out), round_to(expected, dtype))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("width", [0, 7, 32, 150])
+def test_a_few_codes_against_many(backend, rng, layout, width):
+    few, many = (rng.integers(256, size=(rows, width), dtype=np.uint8) for rows in (2, 7000))
+    expected = np.unpackbits(few[:, None] ^ many, axis=-1).sum(-1, dtype=np.int32)
+    few, many = backend.lay_out(few, layout), backend.lay_out(many, layout)
+    assert_same_bits(backend.get(hamming(few, many)), expected)
+    assert_same_bits(backend.get(hamming(many, few)), expected.T)
+    scale = rng.integers(1, 9, 7000).astype(np.float32)
+    scaled = matmul_packed(few, many, 8 * width, out_dtype="float32", scale=backend.put(scale))
+    assert np.array_equal(backend.get(scaled), scale * (8 * width - 2 * expected))
 
 
 @given(

@@ -29,6 +29,10 @@ struct UnpackProblem {
 /// The Hopper kernel stores bits in whole words, and each width is compiled for three epilogues.
 inline constexpr KernelTraits kBitTraits{.widths = {32, 64, 128, 256}, .least_bytes_per_word = 2};
 
+/// With no more rows than this in one operand, counting bits one word at a time keeps up with
+/// memory.
+inline constexpr int kMostThinRows = 4;
+
 using BitEpilogue = std::variant<DistanceEpilogue, ScaledDotEpilogue, ThresholdEpilogue>;
 
 RABBET_DECLARE_KERNELS(void pack(const PackProblem& problem, const Queue& queue);
@@ -39,6 +43,10 @@ RABBET_DECLARE_KERNELS(void pack(const PackProblem& problem, const Queue& queue)
 namespace gpu {
 /// Fills the epilogue's popcounts.
 void count_bits(const Product& product, const DistanceEpilogue& distance, const Queue& queue);
+
+/// For an operand of up to kMostThinRows, and numbers out. It takes rows with any alignment, and
+/// needs no plan and no popcounts.
+void thin_bit_product(const Product& product, const BitEpilogue& epilogue, const Queue& queue);
 }  // namespace gpu
 
 namespace sm90 {

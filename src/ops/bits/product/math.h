@@ -28,8 +28,8 @@ RABBET_HOST_DEVICE int bit_of(int index, bool big_endian) { return big_endian ? 
 
 /// out = offset + factor * (the Hamming distance).
 ///
-/// The CPU counts differing bits directly. Tensor cores count common ones, and there the distance
-/// is popcount(a) + popcount(b) - 2 * sum.
+/// The CPU, and a GPU with few rows, count differing bits directly. Tensor cores count common ones,
+/// and there the distance is popcount(a) + popcount(b) - 2 * sum.
 struct DistanceEpilogue {
   using Outputs = TypeList<int32_t, int16_t, float>;
   using RowTerm = int32_t;
@@ -38,7 +38,7 @@ struct DistanceEpilogue {
   int32_t offset;
   int32_t factor;
   int32_t sum_factor;
-  int32_t* a_popcounts;  ///< Null on the CPU.
+  int32_t* a_popcounts;  ///< Null where differing bits are counted.
   int32_t* b_popcounts;
 
   [[nodiscard]] RABBET_HOST_DEVICE RowTerm row(int64_t m) const {

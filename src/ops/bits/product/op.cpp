@@ -64,12 +64,14 @@ PackProblem stage_signs(Frame& frame, const TensorView& x, int64_t zero, BitOrde
 /// The product of two sets of codes, of which an epilogue sees offset + factor * hamming(a, b).
 class Distances {
  public:
-  Distances(Frame& frame, const Rows& a, const Rows& b, int64_t offset, int32_t factor)
+  Distances(Frame& frame, const Rows& a, const Rows& b, int64_t offset, int32_t factor,
+            bool is_thin = false)
       : frame_(frame),
+        is_thin_(is_thin),
         a_(a),
         b_(b),
         distance_{static_cast<int32_t>(offset), factor, factor, nullptr, nullptr} {
-    if (!frame.caps().cuda) return;
+    if (!frame.caps().cuda || is_thin) return;
     distance_.sum_factor = -2 * factor;
     distance_.a_popcounts = frame.take<int32_t>(a.count);
     distance_.b_popcounts = frame.take<int32_t>(b.count);
@@ -89,6 +91,9 @@ class Distances {
   }
 
   void operator()(const Queue& queue) const {
+#ifdef RABBET_WITH_CUDA
+    if (is_thin_) return gpu::thin_bit_product(product_, epilogue_, queue);
+#endif
     RABBET_KERNEL_IN(POPCOUNT, queue.caps, bit_product)(product_, epilogue_, queue);
   }
 
@@ -99,10 +104,13 @@ class Distances {
   template <class Epilogue>
   void choose(const Epilogue& epilogue, const TensorView& out) {
     epilogue_ = epilogue;
-    product_ = make_product(frame_, kBitTraits, a_, b_, frame_.rows_output(out), epilogue);
+    const Rows rows = frame_.rows_output(out);
+    product_ = is_thin_ ? Product{a_, b_, rows, {}, {}}
+                        : make_product(frame_, kBitTraits, a_, b_, rows, epilogue);
   }
 
   Frame& frame_;
+  bool is_thin_;
   Rows a_;
   Rows b_;
   DistanceEpilogue distance_;
@@ -124,11 +132,21 @@ Checker check_codes(const char* op, const TensorView& a, const TensorView& b) {
   return check;
 }
 
+/// Whether a GPU should do without its tensor cores. The longer operand must have a row for most
+/// of its warps.
+bool is_thin(const Frame& frame, const TensorView& out) {
+  const int64_t n = last_size(out.shape);
+  const int64_t m = out.numel() / n;
+  return frame.caps().cuda && smaller(m, n) <= kMostThinRows &&
+         larger(m, n) >= int64_t{32} * frame.caps().sm_count;
+}
+
 Distances stage_codes(Frame& frame, const TensorView& a, const TensorView& b, int64_t offset,
-                      int32_t factor) {
-  const Rows a_rows = frame.rows_input(a, operand_alignment(frame));
-  const Rows b_rows = frame.rows_input(b, operand_alignment(frame));
-  return {frame, a_rows, b_rows, offset, factor};
+                      int32_t factor, bool thin) {
+  const int64_t alignment = thin ? 1 : operand_alignment(frame);
+  const Rows a_rows = frame.rows_input(a, alignment);
+  const Rows b_rows = frame.rows_input(b, alignment);
+  return {frame, a_rows, b_rows, offset, factor, thin};
 }
 
 void check_epilogue(const char* op, const Checker& check, const MatmulPackedArgs& args) {
@@ -230,7 +248,8 @@ size_t size_or_run(const MatmulPackedArgs& args, const Context* ctx) {
 
   Frame frame(kOp, args.a.device, ctx);
   if (args.out.numel() == 0) return frame.run([](const Queue&) {});
-  Distances distances = stage_codes(frame, args.a, args.b, args.k, -2);
+  Distances distances =
+      stage_codes(frame, args.a, args.b, args.k, -2, !args.threshold && is_thin(frame, args.out));
   const auto stage = [&](const std::optional<TensorView>& view) {
     return view ? frame.strided_input(*view) : Strided{};
   };
@@ -251,7 +270,7 @@ size_t size_or_run(const HammingArgs& args, const Context* ctx) {
 
   Frame frame(kOp, args.a.device, ctx);
   if (args.out.numel() == 0) return frame.run([](const Queue&) {});
-  Distances distances = stage_codes(frame, args.a, args.b, 0, 1);
+  Distances distances = stage_codes(frame, args.a, args.b, 0, 1, is_thin(frame, args.out));
   distances.as_numbers(args.out);
   return frame.run(distances);
 }
