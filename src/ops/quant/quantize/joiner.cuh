@@ -31,12 +31,15 @@ class Joiner {
   __device__ void prepare(int cluster) {
 #if __CUDA_ARCH__ >= 900
     if (cluster == 1) return;
-    if (threadIdx.x < kKinds) {
-      uint64_t* arrived = &arrived_[threadIdx.x];
-      cuda::ptx::mbarrier_init(arrived, 1);
-      cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
-                                           cuda::ptx::space_shared, arrived,
-                                           cluster * (blockDim.x / kWarpSize) * sizeof(uint32_t));
+    // A warp sets up one barrier at a time anyway, and if each lane had its own, compute-sanitizer
+    // would see a race between them.
+    if (threadIdx.x == 0) {
+      for (uint64_t& arrived : arrived_) cuda::ptx::mbarrier_init(&arrived, 1);
+      for (uint64_t& arrived : arrived_) {
+        cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
+                                             cuda::ptx::space_shared, &arrived,
+                                             cluster * (blockDim.x / kWarpSize) * sizeof(uint32_t));
+      }
       cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
     }
     __cluster_barrier_arrive_relaxed();
