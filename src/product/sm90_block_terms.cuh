@@ -26,7 +26,9 @@ struct BlockTerms {
   __device__ void set_up() const {}
   __device__ void fetch(const Hook&, const Product&, HopperPlan::Origin, int, int) {}
   __device__ void select_rows(int) {}
-  __device__ Step next(bool) { return {}; }
+  __device__ void open_batch() {}
+  __device__ void close_batch() {}
+  __device__ Step next() { return {}; }
 };
 
 /// Each thread has its own object, which either fetches or reads.
@@ -68,6 +70,7 @@ class BlockTerms<Hook, kColumns> {
     const int step = thread % kSteps;
     const int first_line = thread / kSteps;
     const int rows = smaller(plan_.loaded_rows, tile.end_row - tile.row);
+    const int column = smaller<int>(tile.column + first_line * kSpan, product.b.count - 1);
     const int last_block = static_cast<int>(product.a.length - 1) / kBlockBytes;
 #pragma unroll 1
     for (int first = 0; first * kBlockBytes < plan_.k_bytes; first += kSteps) {
@@ -75,16 +78,13 @@ class BlockTerms<Hook, kColumns> {
       const int block = smaller(first_block + first + step, last_block);
       float* to = batch() + step;
       ring().await_empty(slot_);
-#pragma unroll 1
-      for (int row = first_line; row < rows; row += kTermThreads / kSteps) {
-        copy(to + (kSpans + row) * kPitch, hook.row(tile.row + row), block);
-      }
-      if (first_line < kSpans) {
-        const int column = smaller<int>(tile.column + first_line * kSpan, product.b.count - 1);
-        copy(to + first_line * kPitch, hook.column(tile.group, column), block);
-      }
-      // The first call makes the barrier wait for the asynchronous copies as well.
-      ptx::cp_async_mbarrier_arrive(ring().full(slot_.stage));
+      copy_lines(to, first_line, kSpans, block,
+                 [&](int) { return hook.column(tile.group, column); });
+      copy_lines(to + kSpans * kPitch, first_line, rows, block,
+                 [&](int line) { return hook.row(tile.row + line); });
+      // The barrier could wait for the copies itself, but compute-sanitizer takes that for a fault.
+      __pipeline_commit();
+      __pipeline_wait_prior(0);
       ptx::mbarrier_arrive(ring().full(slot_.stage));
       ring().advance(slot_);
     }
@@ -97,26 +97,51 @@ class BlockTerms<Hook, kColumns> {
     own_line_ = (kSpans + row) * kPitch;
   }
 
-  __device__ __forceinline__ Step next(bool ends_tile) {
-    if (step_ == 0) ring().await_full(slot_);
-    const float* from = batch() + step_;
-    Step terms{{from[own_line_], from[own_line_ + 8 * kPitch]}, {}};
-#pragma unroll
-    for (int span = 0; span < kSpans; ++span) terms.columns[span] = from[span * kPitch];
-    if (++step_ == kSteps || ends_tile) {
-      ptx::mbarrier_arrive(ring().empty(slot_.stage));
-      ring().advance(slot_);
-      step_ = 0;
+  /// A tile's reading begins with open_batch(), takes next() for each step, and ends with
+  /// close_batch().
+  __device__ __forceinline__ void open_batch() {
+    ring().await_full(slot_);
+    columns_ = batch();
+    rows_ = batch() + own_line_;
+    steps_left_ = kSteps;
+  }
+
+  __device__ __forceinline__ void close_batch() {
+    ptx::mbarrier_arrive(ring().empty(slot_.stage));
+    ring().advance(slot_);
+  }
+
+  __device__ __forceinline__ Step next() {
+    if (steps_left_ == 0) [[unlikely]] {
+      close_batch();
+      open_batch();
     }
+    Step terms{{rows_[0], rows_[8 * kPitch]}, {}};
+#pragma unroll
+    for (int span = 0; span < kSpans; ++span) terms.columns[span] = columns_[span * kPitch];
+    ++rows_;
+    ++columns_;
+    --steps_left_;
     return terms;
   }
 
  private:
-  __device__ __forceinline__ static void copy(float* to, Strided from, int block) {
-    if (from.dtype == DType::kFloat32) {
-      __pipeline_memcpy_async(to, static_cast<const float*>(from.data) + block * from.stride, 4);
+  /// Copies one block's term of this thread's lines, which all have the same dtype.
+  template <class TermsOf>
+  __device__ __forceinline__ static void copy_lines(float* to, int first, int end, int block,
+                                                    const TermsOf& terms_of) {
+    if (terms_of(first).dtype == DType::kFloat32) {
+#pragma unroll 1
+      for (int line = first; line < end; line += kTermThreads / kSteps) {
+        const Strided from = terms_of(line);
+        __pipeline_memcpy_async(to + line * kPitch,
+                                static_cast<const float*>(from.data) + block * from.stride, 4);
+      }
     } else {
-      *to = term_at(from, block);
+#pragma unroll 1
+      for (int line = first; line < end; line += kTermThreads / kSteps) {
+        to[line * kPitch] = term_at(terms_of(line), block);
+      }
     }
   }
 
@@ -132,8 +157,11 @@ class BlockTerms<Hook, kColumns> {
   char* shared_;
   const HopperPlan& plan_;
   Slot slot_;
-  int step_ = 0;  ///< Within the batch.
   int own_line_ = 0;
+  // Where the next step's terms are, and how many steps the open batch has from there on.
+  const float* rows_ = nullptr;
+  const float* columns_ = nullptr;
+  int steps_left_ = 0;
 };
 
 }  // namespace rabbet::detail::sm90

@@ -32,10 +32,10 @@ class Multiplier {
   /// that shares them, from rank `first_block` on.
   __device__ Multiplier(char* shared, Ring<> ring, const HopperPlan& plan, int warp,
                         int first_block)
-      : stages_(shared),
+      : first_stage_{describe(shared + warp / 4 * HopperPlan::kWarpgroupRows * kBlockBytes),
+                     describe(shared + plan.loaded_rows * kBlockBytes)},
         ring_(ring),
         plan_(plan),
-        warpgroup_(warp / 4),
         first_block_(first_block),
         terms_(shared, plan) {
     terms_.select_rows(warp);
@@ -50,14 +50,16 @@ class Multiplier {
   /// For a tile that has no rows for this warpgroup, which must still keep the rings turning.
   template <class Writer>
   __device__ __forceinline__ void skip_tile(Writer& writer) {
+    terms_.open_batch();
 #pragma unroll 1
     for (int left = plan_.k_bytes / kBlockBytes; left > 0; --left, ring_.advance(slot_)) {
       ring_.await_full(slot_);
       __syncwarp();
       release(slot_.stage);
-      terms_.next(left == 1);
+      terms_.next();
       writer.step();
     }
+    terms_.close_batch();
     writer.hold_nothing();
   }
 
@@ -94,21 +96,23 @@ class Multiplier {
     Sums<kColumns> even;
     Sums<kColumns> odd;
     int even_stage = start_block(even);
+    terms_.open_batch();
     int left = plan_.k_bytes / kBlockBytes - 1;
 #pragma unroll 1
     for (; left >= 2; left -= 2) {
       const int odd_stage = start_block(odd);
-      finish_block<1>(totals, even, even_stage, false);
+      finish_block<1>(totals, even, even_stage);
       even_stage = start_block(even);
-      finish_block<1>(totals, odd, odd_stage, false);
+      finish_block<1>(totals, odd, odd_stage);
     }
     if (left == 1) {
       const int odd_stage = start_block(odd);
-      finish_block<1>(totals, even, even_stage, false);
-      finish_block<0>(totals, odd, odd_stage, true);
+      finish_block<1>(totals, even, even_stage);
+      finish_block<0>(totals, odd, odd_stage);
     } else {
-      finish_block<0>(totals, even, even_stage, true);
+      finish_block<0>(totals, even, even_stage);
     }
+    terms_.close_batch();
     at_end();
   }
 
@@ -121,6 +125,7 @@ class Multiplier {
     constexpr int kPartColumns = kColumns / kParts;
 #pragma unroll
     for (uint32_t& total : totals) total = 0;
+    terms_.open_batch();
     Stage next = await_stage();
 #pragma unroll 1
     for (int left = plan_.k_bytes / kBlockBytes; left > 0; --left) {
@@ -131,7 +136,7 @@ class Multiplier {
         Sums<kPartColumns> sums;
         start(sums, {next.a, next.b + descriptor_step(part * kPartColumns * kBlockBytes)}, false);
         // Whatever else the step needs is done before the wait, while the tensor cores work.
-        if (part == 0) terms = terms_.next(left == 1);
+        if (part == 0) terms = terms_.next();
         if (part == kParts - 1) {
           ring_.advance(slot_);
           if (left > 1) next = await_stage();
@@ -142,21 +147,29 @@ class Multiplier {
         add(totals, sums, terms, part * kPartColumns / 2);
       }
     }
+    terms_.close_batch();
     at_end();
   }
 
  private:
-  /// The operands in a stage, as wgmma wants them described.
+  /// The operands in a stage, by the low words of their descriptions. The high words never change,
+  /// and leaving them out spares each step the carries.
   struct Stage {
-    uint64_t a;
-    uint64_t b;
+    uint32_t a;
+    uint32_t b;
   };
 
+  __device__ __forceinline__ static uint32_t describe(const char* operand) {
+    return static_cast<uint32_t>(describe_operand(shared_address(operand)));
+  }
+  __device__ __forceinline__ static uint64_t with_high_word(uint32_t low) {
+    return describe_operand(0) >> 32 << 32 | low;
+  }
+
   __device__ __forceinline__ Stage await_stage() const {
-    const uint32_t stage = shared_address(stages_) + slot_.stage * plan_.stage_bytes();
+    const uint32_t offset = slot_.stage * descriptor_step(plan_.stage_bytes());
     ring_.await_full(slot_);
-    return {describe_operand(stage + warpgroup_ * HopperPlan::kWarpgroupRows * kBlockBytes),
-            describe_operand(stage + plan_.loaded_rows * kBlockBytes)};
+    return {first_stage_.a + offset, first_stage_.b + offset};
   }
 
   /// Returns the stage that the block is in.
@@ -170,8 +183,8 @@ class Multiplier {
   /// kLater blocks were started after this one, and stay in flight.
   template <int kLater>
   __device__ __forceinline__ void finish_block(Sums<kColumns>& totals, Sums<kColumns>& sums,
-                                               int stage, bool ends_tile) {
-    const typename Terms::Step terms = terms_.next(ends_tile);
+                                               int stage) {
+    const typename Terms::Step terms = terms_.next();
     wgmma_wait<kLater>();
     pin(sums);
     release(stage);
@@ -197,7 +210,8 @@ class Multiplier {
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kBlockBytes / 32; ++i) {
-      wgmma<Mma>(sums, stage.a + 2 * i, stage.b + 2 * i, accumulates || i > 0);
+      wgmma<Mma>(sums, with_high_word(stage.a + 2 * i), with_high_word(stage.b + 2 * i),
+                 accumulates || i > 0);
     }
     wgmma_commit();
   }
@@ -206,10 +220,9 @@ class Multiplier {
     if (lane() < plan_.sharing_blocks()) arrive_in_block(ring_.empty(stage), first_block_ + lane());
   }
 
-  const char* stages_;
+  Stage first_stage_;
   Ring<> ring_;
   const HopperPlan& plan_;
-  int warpgroup_;
   int first_block_;
   Slot slot_;
   Terms terms_;
