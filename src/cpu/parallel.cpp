@@ -5,6 +5,7 @@
 #include <semaphore.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <fstream>
 #include <sstream>
@@ -39,9 +40,12 @@ bool began_as_a_fork() {
   return fields >> flags && (flags & kForkedWithoutExec) != 0;
 }
 
-void run_on_team(int threads, detail::FunctionRef<void()> work) {
+/// What each member of a team runs. It is given the member's number, and the caller's is 0.
+using TeamWork = detail::FunctionRef<void(int)>;
+
+void run_on_team(int threads, TeamWork work, int first_member = 0) {
 #pragma omp parallel num_threads(threads)
-  work();
+  work(first_member + omp_get_thread_num());
 }
 
 /// Leads teams for the first thread of a process that loaded rabbet only after it was forked. There
@@ -55,19 +59,19 @@ class StandInLeader {
     std::thread([this] {
       for (;;) {
         wait_for(given_);
-        run_on_team(threads_, *work_);
+        run_on_team(threads_, *work_, 1);
         sem_post(&done_);
       }
     }).detach();
   }
 
   /// The caller works too, since it alone can notice an interruption.
-  void run(int threads, detail::FunctionRef<void()> work) {
-    if (work_ != nullptr) return work();  // The call is nested in another, which has the team.
+  void run(int threads, TeamWork work) {
+    if (work_ != nullptr) return work(0);  // The call is nested in another, which has the team.
     threads_ = threads - 1;
     work_ = &work;
     sem_post(&given_);
-    work();
+    work(0);
     wait_for(done_);
     work_ = nullptr;
   }
@@ -82,7 +86,45 @@ class StandInLeader {
   sem_t given_{};
   sem_t done_{};
   int threads_ = 0;
-  const detail::FunctionRef<void()>* work_ = nullptr;
+  const TeamWork* work_ = nullptr;
+};
+
+/// Deals out the numbers below a count. Each member of a team starts on a share of its own, and
+/// then helps with the others'. So a core that is busy with something else takes fewer, while in a
+/// run of like calls each core meets the data that its cache still holds, and seldom waits for a
+/// counter.
+class Shares {
+ public:
+  Shares(int64_t count, int members)
+      : count_(count), size_(static_cast<int>(detail::smaller(count, std::min(members, kMost)))) {
+    for (int i = 0; i < size_; ++i) shares_[i] = {count * i / size_, count * (i + 1) / size_};
+  }
+
+  /// Member 0 alone would take them all, since OpenMP may start fewer threads than it is asked for.
+  void take(int member, const auto& use) {
+    if (member >= count_) return;
+    for (int i = 0; i < size_; ++i) {
+      Share& share = shares_[(member + i) % size_];
+      const std::atomic_ref next(share.next);
+      while (next.load(std::memory_order_relaxed) < share.end) {
+        const int64_t taken = next.fetch_add(1, std::memory_order_relaxed);
+        if (taken < share.end) use(taken);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kMost = 64;
+
+  /// Processors fetch cache lines in pairs.
+  struct alignas(128) Share {
+    int64_t next;
+    int64_t end;
+  };
+
+  Share shares_[kMost];
+  int64_t count_;
+  int size_;
 };
 
 }  // namespace
@@ -105,17 +147,14 @@ void detail::parallel_for(int64_t count, int64_t grain, FunctionRef<void(int64_t
   const int threads = count > grain ? num_threads() : 1;
   if (threads == 1) return body(0, count);
 
-  // Each thread claims a few ranges, one at a time, so a core that is busy with something else
-  // takes fewer. The team keeps its full size even when there are fewer ranges than threads:
-  // libgomp ends the spare threads of a smaller team, and starting them again costs more than
-  // waking them.
+  // The team keeps its full size even when there are fewer ranges than threads: libgomp ends the
+  // spare threads of a smaller team, and starting them again costs more than waking them.
   constexpr int64_t kRangesPerThread = 8;
   const int64_t length = round_up(ceil_div(count, threads * kRangesPerThread), grain);
-  std::atomic<int64_t> unclaimed{0};
-  const auto claim_ranges = [&] {
-    for (int64_t begin = 0; (begin = unclaimed.fetch_add(length)) < count;) {
-      body(begin, smaller(begin + length, count));
-    }
+  Shares ranges(ceil_div(count, length), threads);
+  const auto claim_ranges = [&](int member) {
+    ranges.take(member,
+                [&](int64_t range) { body(range * length, smaller((range + 1) * length, count)); });
   };
 
   static const bool kBeganAsAFork = began_as_a_fork();

@@ -161,7 +161,7 @@ TEST(Devices, AGpuThatCannotBeUsedIsAValueErrorThatSaysWhy) {
 
 TEST(ParallelFor, CoversEachIndexOnceInRangesThatStartAtTheGrain) {
   const int before = num_threads();
-  for (const int threads : {1, 3}) {
+  for (const int threads : {1, 3, 70}) {
     set_num_threads(threads);
     for (const int64_t count : {0, 1, 7, 8, 1000}) {
       std::vector<int> visits(count);
@@ -172,6 +172,19 @@ TEST(ParallelFor, CoversEachIndexOnceInRangesThatStartAtTheGrain) {
       EXPECT_EQ(visits, std::vector<int>(count, 1));
     }
   }
+  set_num_threads(before);
+}
+
+TEST(ParallelFor, ANestedCallDoesEveryShareWithATeamOfOne) {
+  const int before = num_threads();
+  set_num_threads(3);
+  std::vector<std::vector<int>> visits(3, std::vector<int>(50));
+  detail::parallel_for(3, 1, [&](int64_t outer, int64_t /*end*/) {
+    detail::parallel_for(50, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) ++visits[outer][i];
+    });
+  });
+  EXPECT_EQ(visits, std::vector(3, std::vector<int>(50, 1)));
   set_num_threads(before);
 }
 
