@@ -13,28 +13,21 @@
 //     static Words finish(Words sum);        // to one 32-bit sum a lane
 //   };
 //
-// a is widened once. A task owns a part of out, and turns its part of b into panels as it goes, so
+// a is widened first. A task owns a part of out, and turns its part of b into panels as it goes, so
 // b needs no preparation and no copy. With few rows that would cost more than the arithmetic, and
-// b is streamed along K instead.
+// b is streamed along K instead. plan_cpu.h chooses the size of the tasks.
 #pragma once
 
-#include "cpu/simd.h"
+#include "product/plan_cpu.h"
 #include "product/product.h"
+#include "product/tile_cpu.h"
 #include "rabbet/detail/parallel.h"
+#include "rabbet/runtime.h"
 
 namespace rabbet::detail::RABBET_TARGET {
 
-using Words = Vec<uint32_t>;
-
 /// Up to this many rows of a, b is streamed.
 inline constexpr int kStreamedRows = 4;
-
-/// Adds the lanes as the kernel's type of sum.
-template <class Kernel>
-RABBET_HOST_DEVICE Words add_sums(Words a, Words b) {
-  using Sums = Vec<typename Kernel::Sum>;
-  return bit_cast<Words>(bit_cast<Sums>(a) + bit_cast<Sums>(b));
-}
 
 /// What a hook with block terms makes of vectors of totals and sums.
 template <class Hook>
@@ -43,64 +36,20 @@ RABBET_HOST_DEVICE Words add_block(Words totals, Words sums, float row, float co
       Hook::add(bit_cast<Vec<float>>(totals), bit_cast<Vec<float>>(sums), row, column));
 }
 
-/// Sums a tile of Kernel::kRows x Kernel::kVectors in registers, and adds it to `sums`.
-template <class Kernel>
-struct RegisterTile {
-  /// Whether a panel of b stays in L1 while a streams past, or a tile's rows of a stay.
-  static constexpr bool kPanelStays = false;
-
-  static void add(const uint32_t* a, int64_t a_pitch, const Words* panel, int words, uint32_t* sums,
-                  int sums_pitch) {
-    add(a, a_pitch, panel, words, sums, sums_pitch,
-        [](Words totals, Words sum, int /*row*/) { return add_sums<Kernel>(totals, sum); });
-  }
-
-  /// The same, with combine(totals, sum, row of the tile) in place of the addition.
-  static void add(const uint32_t* a, int64_t a_pitch, const Words* panel, int words, uint32_t* sums,
-                  int sums_pitch, const auto& combine) {
-    for (int first = 0; first < words; first += Kernel::kMaxSteps) {
-      const int last = smaller(first + Kernel::kMaxSteps, words);
-      Words running[Kernel::kRows][Kernel::kVectors] = {};
-#pragma GCC unroll 2
-      for (int word = first; word < last; ++word) {
-#pragma GCC unroll 8
-        for (int r = 0; r < Kernel::kRows; ++r) {
-          const auto a_word = splat<Words>(a[r * a_pitch + word]);
-#pragma GCC unroll 4
-          for (int v = 0; v < Kernel::kVectors; ++v) {
-            running[r][v] = Kernel::step(running[r][v], a_word, panel[word * Kernel::kVectors + v]);
-          }
-        }
-      }
-#pragma GCC unroll 8
-      for (int r = 0; r < Kernel::kRows; ++r) {
-#pragma GCC unroll 4
-        for (int v = 0; v < Kernel::kVectors; ++v) {
-          uint32_t* at = sums + r * sums_pitch + v * kLanes<uint32_t>;
-          store(at, combine(load<Words>(at), Kernel::finish(running[r][v]), r));
-        }
-      }
-    }
-  }
-};
-
 template <class Kernel, BlockHook Hook = NoHook, class Tile = RegisterTile<Kernel>>
   requires(HasBlockTerms<Hook> || !AddsBlocks<Hook>)
 class CpuProduct {
   static constexpr int kWordLanes = kLanes<uint32_t>;
   static constexpr int kVectorSource = kWordLanes * Kernel::kBytesPerWord;
   static constexpr int kPanelColumns = Kernel::kVectors * kWordLanes;
-  // A task's sums (128 KiB) and panels (64 KiB) stay in L2, and a tile's rows of a in L1.
-  static constexpr int kTaskRows = round_up(512, Kernel::kRows);
-  static constexpr int kTaskColumns = 64;
+  static constexpr int kTaskColumns = CpuProductPlan::kMostColumns;
+  // A task's panels (64 KiB) stay in L2, and a tile's rows of a in L1.
   static constexpr int kPanelWords = 256;
 
   static constexpr int kBlockWords = kBlockBytes / Kernel::kBytesPerWord;
 
-  // Bytes times rows times columns that are worth waking a thread for.
-  static constexpr int64_t kGrainWork = 1 << 20;
   static constexpr bool kCanStream = std::is_same_v<Tile, RegisterTile<Kernel>>;
-  static_assert(kTaskColumns % kPanelColumns == 0);
+  static_assert(kTaskColumns % kPanelColumns == 0 && Kernel::kRows <= 32);
 
  public:
   explicit CpuProduct(const Product& product, const Hook& hook = {})
@@ -109,8 +58,7 @@ class CpuProduct {
         m_(product.a.count),
         n_(product.b.count),
         k_bytes_(product.a.length),
-        words_(ceil_div(k_bytes_, kVectorSource) * kWordLanes),
-        pitch_(packed_pitch(words_)) {}
+        words_(ceil_div(k_bytes_, kVectorSource) * kWordLanes) {}
 
   template <ProductEpilogue Epilogue>
   void run(const AnyScheduler& scheduler, const Epilogue& epilogue) const {
@@ -123,8 +71,8 @@ class CpuProduct {
     };
     if (const auto* groups = std::get_if<GroupTiles>(&scheduler)) {
       run_groups(*groups, write);
-    } else {
-      for_each_task(AllTiles{}, m_, write);
+    } else if (m_ > 0 && n_ > 0) {
+      for_each_task(AllTiles{}, m_, plan_for(m_, 1, m_), write);
     }
   }
 
@@ -138,56 +86,105 @@ class CpuProduct {
     int group;
     int64_t first_of_b;
     bool streams;
+    WidenedRows a = {};  ///< From its own first row.
   };
   using Write = FunctionRef<void(const Task&, const uint32_t*)>;
 
+  [[nodiscard]] CpuProductPlan plan_for(int64_t rows, int64_t groups, int64_t most_rows) const {
+    // Streaming needs no panels, but a task's results should still fill a cache line.
+    const bool all_stream = streams(most_rows);
+    return plan_cpu_product({.rows = rows,
+                             .groups = groups,
+                             .most_rows = most_rows,
+                             .columns = n_,
+                             .words = words_,
+                             .lanes = kWordLanes,
+                             .tile_rows = all_stream ? kStreamedRows : Kernel::kRows,
+                             .tile_columns = all_stream ? kCacheLineWords : kPanelColumns,
+                             .most_task_rows = Tile::kMostTaskRows,
+                             .rows_per_step = Tile::kRowsPerStep},
+                            num_threads());
+  }
+
   void run_groups(const GroupTiles& groups, Write write) const {
-    groups.fill_table(m_, kTaskRows);
+    // The plan depends on the groups' rows, and then the table's tiles depend on the plan.
+    groups.fill_table(m_, CpuProductPlan::kMostRows);
     const int64_t grouped_rows = groups.rows_before(groups.groups);
-    for_each_task(groups, grouped_rows, write);
+    int64_t filled_groups = 0;
+    int64_t most_rows = 0;
+    for (int group = 0; group < groups.groups; ++group) {
+      const int64_t rows = groups.rows_before(group + 1) - groups.rows_before(group);
+      filled_groups += rows > 0 ? 1 : 0;
+      most_rows = larger(most_rows, rows);
+    }
+    if (grouped_rows > 0 && n_ > 0) {
+      const CpuProductPlan plan = plan_for(grouped_rows, filled_groups, most_rows);
+      groups.fill_table(m_, plan.task_rows);
+      for_each_task(groups, grouped_rows, plan, write);
+    }
     const int64_t row_bytes = n_ * size_of(product_.out.dtype);
-    parallel_for(m_ - grouped_rows, ceil_div(kGrainWork, row_bytes),
-                 [&](int64_t begin, int64_t end) {
-                   for (int64_t m = begin; m < end; ++m)
-                     std::memset(product_.out.row(grouped_rows + m), 0, row_bytes);
-                 });
+    parallel_for(m_ - grouped_rows, ceil_div(1 << 20, row_bytes), [&](int64_t begin, int64_t end) {
+      for (int64_t m = begin; m < end; ++m)
+        std::memset(product_.out.row(grouped_rows + m), 0, row_bytes);
+    });
   }
 
   /// The scheduler's tiles lie within the first `rows` rows.
-  void for_each_task(const TileScheduler auto& scheduler, int64_t rows, Write write) const {
-    if (rows == 0 || n_ == 0) return;
-    // A micro-kernel takes kRows rows at once, from wherever a group starts.
-    parallel_for(streams(rows) ? rows : rows + Kernel::kRows - 1, ceil_div(1 << 16, pitch_),
-                 [&](int64_t begin, int64_t end) {
-                   for (int64_t m = begin; m < end; ++m) widen_row(m);
-                 });
-    const TileGrid<int64_t> grid{ceil_div(m_, kTaskRows), ceil_div(n_, kTaskColumns), 1};
-    const int64_t work =
-        smaller(ceil_div(rows, scheduler.groups), kTaskRows) * kTaskColumns * (k_bytes_ + 16);
-    parallel_for(scheduler.count(grid), ceil_div(kGrainWork, work),
-                 [&](int64_t begin, int64_t end) {
-                   alignas(64) uint32_t sums[kTaskRows * kTaskColumns];
-                   for (int64_t index = begin; index < end; ++index) {
-                     const TilePlace<int64_t> place = scheduler.place(grid, index);
-                     const Task task = task_at(place, scheduler.rows(place.group, m_));
-                     if constexpr (kCanStream) {
-                       if (task.streams) stream(task, sums);
-                     }
-                     if (!task.streams) multiply(task, sums);
-                     write(task, sums);
-                   }
-                 });
+  void for_each_task(const TileScheduler auto& scheduler, int64_t rows, const CpuProductPlan& plan,
+                     Write write) const {
+    const WidenedRows shared = widened_in(product_.prepared_a.row<uint32_t>(0), with_padding(rows));
+    if (plan.widener != Widener::kEachThread) {
+      const int64_t count = with_padding(rows);
+      parallel_for(
+          count, plan.widener == Widener::kTeam ? 1 : count,
+          [&](int64_t begin, int64_t end) { widen_rows(shared.from(begin, 0), begin, end, rows); });
+    }
+    const TileGrid<int64_t> grid{ceil_div(m_, plan.task_rows), ceil_div(n_, plan.task_columns), 1};
+    const int64_t tasks = scheduler.count(grid);
+    parallel_for(tasks, plan.threaded ? 1 : tasks, [&](int64_t begin, int64_t end) {
+      alignas(kCacheLineBytes) uint32_t sums[CpuProductPlan::kThreadWords];
+      int64_t first_own_row = -1;
+      for (int64_t index = begin; index < end; ++index) {
+        const TilePlace<int64_t> place = scheduler.place(grid, index);
+        Task task = task_at(plan, place, scheduler.rows(place.group, m_));
+        if (plan.widener == Widener::kEachThread) {
+          const int64_t count = task.streams ? task.rows : round_up(task.rows, Kernel::kRows);
+          task.a = widened_in(sums + plan.task_rows * kTaskColumns, count);
+          if (std::exchange(first_own_row, task.row) != task.row) {
+            widen_rows(task.a, task.row, task.row + count, task.row + task.rows);
+          }
+        } else {
+          task.a = shared.from(task.row, 0);
+        }
+        if constexpr (kCanStream) {
+          if (task.streams) stream(task, sums);
+        }
+        if (!task.streams) multiply(task, sums);
+        write(task, sums);
+      }
+    });
   }
 
   static bool streams(int64_t group_rows) { return kCanStream && group_rows <= kStreamedRows; }
 
-  [[nodiscard]] Task task_at(TilePlace<int64_t> place, GroupRows group) const {
-    const int64_t row = group.first + place.down * kTaskRows;
-    const int64_t column = place.across * kTaskColumns;
+  /// A micro-kernel takes kRows rows at once, from wherever a group starts.
+  static int64_t with_padding(int64_t rows) {
+    return streams(rows) ? rows : rows + Kernel::kRows - 1;
+  }
+
+  /// Room for an odd number of rows keeps the lines of one row from sharing cache sets.
+  static WidenedRows widened_in(uint32_t* memory, int64_t rows) {
+    return {memory, (rows | 1) * kCacheLineWords};
+  }
+
+  [[nodiscard]] Task task_at(const CpuProductPlan& plan, TilePlace<int64_t> place,
+                             GroupRows group) const {
+    const int64_t row = group.first + place.down * plan.task_rows;
+    const int64_t column = place.across * plan.task_columns;
     return {.row = row,
             .column = column,
-            .rows = static_cast<int>(smaller(group.end - row, kTaskRows)),
-            .columns = static_cast<int>(smaller(n_ - column, kTaskColumns)),
+            .rows = static_cast<int>(smaller(group.end - row, plan.task_rows)),
+            .columns = static_cast<int>(smaller(n_ - column, plan.task_columns)),
             .group = place.group,
             .first_of_b = group.first_of_b,
             .streams = streams(group.end - group.first)};
@@ -214,24 +211,29 @@ class CpuProduct {
     return kWiden(padded);
   }
 
-  [[nodiscard]] uint32_t* packed(int64_t m) const {
-    return product_.prepared_a.row<uint32_t>(0) + m * pitch_;
+  /// What a biased micro-kernel adds to a row's sums. It lies in the line after the row's last.
+  [[nodiscard]] uint32_t& bias_of(const WidenedRows& a, int64_t row) const {
+    return *a.at(row, round_up(words_, kCacheLineWords));
   }
 
-  void widen_row(int64_t m) const {
-    if (m >= m_) {
-      std::memset(packed(m), 0, pitch_ * sizeof(uint32_t));
-      return;
-    }
+  /// Widens rows `begin` to `end` of a. Those from `padding` on are zeros.
+  void widen_rows(const WidenedRows to, int64_t begin, int64_t end, int64_t padding) const {
     const Words zeros{};
     [[maybe_unused]] const Words raised = Kernel::widen_b(reinterpret_cast<const char*>(&zeros));
-    Words bias{};
-    for (int64_t word = 0; word < words_; word += kWordLanes) {
-      const Words words = widen<Kernel::widen_a>(product_.a.row(m), word);
-      store(packed(m) + word, words);
-      if constexpr (Kernel::kBiased) bias = Kernel::step(bias, words, raised);
+    for (int64_t m = begin; m < smaller(end, padding); ++m) {
+      const char* row = product_.a.row(m);
+      Words bias{};
+      for (int64_t word = 0; word < words_; word += kWordLanes) {
+        const Words words = widen<Kernel::widen_a>(row, word);
+        store(to.at(m - begin, word), words);
+        if constexpr (Kernel::kBiased) bias = Kernel::step(bias, words, raised);
+      }
+      if constexpr (Kernel::kBiased) bias_of(to, m - begin) = sum_lanes(bias);
     }
-    packed(m)[words_] = sum_lanes(bias);
+    for (int64_t m = larger(begin, padding); m < end; ++m) {
+      for (int64_t word = 0; word < words_; word += kWordLanes)
+        store(to.at(m - begin, word), zeros);
+    }
   }
 
   /// Columns past the end repeat the last one; their sums are never written.
@@ -239,49 +241,83 @@ class CpuProduct {
     return product_.b.row(task.first_of_b + task.column + smaller(c, task.columns - 1));
   }
 
+  /// Rows that are taken together share the reading and widening of b.
   void stream(const Task& task, uint32_t* sums) const {
-    constexpr int kTogether = 4;
-    constexpr int64_t kSpan =
-        HasBlockTerms<Hook> ? kBlockWords : int64_t{Kernel::kMaxSteps} * kWordLanes;
-    for (int c = 0; c < task.columns; c += kTogether) {
-      const char* b[kTogether];
-      for (int i = 0; i < kTogether; ++i) b[i] = b_row(task, c + i);
-      for (int r = 0; r < task.rows; ++r) {
-        const uint32_t* a = packed(task.row + r);
-        Words totals[kTogether] = {};
-        for (int64_t first = 0; first < words_; first += kSpan) {
-          Words running[kTogether] = {};
-          const int64_t last = smaller(first + kSpan, words_);
-          for (int64_t word = first; word < last; word += kWordLanes) {
-            const auto a_words = load<Words>(a + word);
-#pragma GCC unroll 4
-            for (int i = 0; i < kTogether; ++i) {
-              running[i] = Kernel::step(running[i], a_words, widen<Kernel::widen_b>(b[i], word));
-            }
-          }
-#pragma GCC unroll 4
-          for (int i = 0; i < kTogether; ++i) {
-            const Words sum = Kernel::finish(running[i]);
-            if constexpr (HasBlockTerms<Hook>) {
-              totals[i] = add_block<Hook>(totals[i], sum, row_term(task, r, first),
-                                          column_term(task, first));
-            } else {
-              totals[i] = add_sums<Kernel>(totals[i], sum);
-            }
-          }
-        }
-        for (int i = 0; i < kTogether; ++i) {
-          const auto total = sum_lanes(bit_cast<Vec<typename Kernel::Sum>>(totals[i]));
-          sums[r * kTaskColumns + c + i] = bit_cast<uint32_t>(total);
+    constexpr int kColumns = 4;
+    constexpr int kMostRows = kVectorRegisters == 32 ? 4 : 2;
+    for (int c = 0; c < task.columns; c += kColumns) {
+      for (int r = 0; r < task.rows; r += kMostRows) {
+        if (task.rows - r == 1) {
+          stream_tile<1, kColumns>(task, r, c, sums);
+        } else {
+          stream_tile<kMostRows, kColumns>(task, r, c, sums);
         }
       }
     }
   }
 
+  /// Rows past the task's end repeat its last one.
+  template <int kRows, int kColumns>
+  void stream_tile(const Task& task, int row, int column, uint32_t* sums) const {
+    constexpr int64_t kMostLines = int64_t{Kernel::kMaxSteps} * kWordLanes / kCacheLineWords;
+    constexpr int64_t kSpan = HasBlockTerms<Hook> ? kBlockWords : kMostLines * kCacheLineWords;
+    const int64_t whole_lines = k_bytes_ / Kernel::kBytesPerWord / kCacheLineWords;
+    const uint32_t* a[kRows];
+    const char* b[kColumns];
+    for (int r = 0; r < kRows; ++r) a[r] = task.a.at(smaller(row + r, task.rows - 1), 0);
+    for (int c = 0; c < kColumns; ++c) b[c] = b_row(task, column + c);
+    Words totals[kRows * kColumns] = {};
+    for (int64_t first = 0; first < words_; first += kSpan) {
+      Words running[kRows * kColumns] = {};
+      const auto step = [&](int64_t a_offset, const auto& widen_b) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+        for (int c = 0; c < kColumns; ++c) {
+          const Words b_words = widen_b(b[c]);
+#pragma GCC unroll 4
+          for (int r = 0; r < kRows; ++r) {
+            Words& sum = running[r * kColumns + c];
+            sum = Kernel::step(sum, load<Words>(a[r] + a_offset), b_words);
+          }
+        }
+      };
+      // Only a row's last line may need padding, whose call would push the sums out of registers.
+      const int64_t last = smaller(first + kSpan, words_);
+      const int64_t end_line = smaller(last / kCacheLineWords, whole_lines);
+      for (int64_t line = first / kCacheLineWords; line < end_line; ++line) {
+#pragma GCC unroll 2
+        for (int word = 0; word < kCacheLineWords; word += kWordLanes) {
+          const int64_t byte = (line * kCacheLineWords + word) * Kernel::kBytesPerWord;
+          step(line * task.a.line_pitch + word,
+               [&](const char* from) { return Kernel::widen_b(from + byte); });
+        }
+      }
+      for (int64_t word = end_line * kCacheLineWords; word < last; word += kWordLanes) {
+        step(task.a.at(0, word) - task.a.first,
+             [&](const char* from) { return widen<Kernel::widen_b>(from, word); });
+      }
+#pragma GCC unroll 16
+      for (int i = 0; i < kRows * kColumns; ++i) {
+        const Words sum = Kernel::finish(running[i]);
+        if constexpr (HasBlockTerms<Hook>) {
+          totals[i] = add_block<Hook>(totals[i], sum, row_term(task, row + i / kColumns, first),
+                                      column_term(task, first));
+        } else {
+          totals[i] = add_sums<Kernel>(totals[i], sum);
+        }
+      }
+    }
+    for (int i = 0; i < kRows * kColumns; ++i) {
+      const auto total = sum_lanes(bit_cast<Vec<typename Kernel::Sum>>(totals[i]));
+      sums[(row + i / kColumns) * kTaskColumns + column + i % kColumns] = bit_cast<uint32_t>(total);
+    }
+  }
+
   /// panel[word][vector] holds that word of the rows of b that the vector's lanes stand for.
-  void fill_panel(Words* panel, const Task& task, int column, int64_t first_word, int words) const {
+  void fill_panel(Words* panel, const Task& task, int column, int64_t first_word, int words,
+                  Prefetcher& next_b) const {
     for (int v = 0; v < Kernel::kVectors; ++v, column += kWordLanes) {
       for (int word = 0; word < words; word += kWordLanes) {
+        next_b.next();
         Words square[kWordLanes];
 #pragma GCC unroll 16
         for (int i = 0; i < kWordLanes; ++i) {
@@ -294,42 +330,58 @@ class CpuProduct {
     }
   }
 
+  /// For the part of b that comes after the panels at word `first`: further along K, or else the
+  /// start of the next columns, which this thread is likely to take.
+  [[nodiscard]] Prefetcher prefetcher_after(const Task& task, int64_t first, int calls) const {
+    constexpr int64_t kPanelBytes = kPanelWords * Kernel::kBytesPerWord;
+    const int64_t pitch = product_.b.pitch_bytes;
+    const int64_t next_byte = first * Kernel::kBytesPerWord + kPanelBytes;
+    const bool ends = next_byte >= k_bytes_;
+    const auto bytes = static_cast<int>(smaller(k_bytes_ - (ends ? 0 : next_byte), kPanelBytes));
+    return {b_row(task, 0), ends ? task.columns * pitch : next_byte, pitch, task.columns, bytes,
+            calls};
+  }
+
   void multiply(const Task& task, uint32_t* sums) const {
     const Tile tile;
     Words panels[kTaskColumns / kPanelColumns][kPanelWords * Kernel::kVectors];
     const int panel_count = static_cast<int>(ceil_div(task.columns, kPanelColumns));
+    const int tiles_down = static_cast<int>(ceil_div(task.rows, Kernel::kRows));
     std::memset(sums, 0, round_up(task.rows, Kernel::kRows) * kTaskColumns * sizeof(uint32_t));
     for (int64_t first = 0; first < words_; first += kPanelWords) {
       const int words = static_cast<int>(smaller(words_ - first, kPanelWords));
+      const int squares = Kernel::kVectors * words / kWordLanes;
+      const int lines = tiles_down * static_cast<int>(ceil_div(words, kCacheLineWords));
+      Prefetcher next_b = prefetcher_after(task, first, panel_count * (squares + lines));
       for (int p = 0; p < panel_count; ++p) {
-        fill_panel(panels[p], task, p * kPanelColumns, first, words);
+        fill_panel(panels[p], task, p * kPanelColumns, first, words, next_b);
       }
-      const int groups = static_cast<int>(ceil_div(task.rows, Kernel::kRows));
-      for (int i = 0; i < groups * panel_count; ++i) {
-        const int r = (Tile::kPanelStays ? i % groups : i / panel_count) * Kernel::kRows;
-        const int p = Tile::kPanelStays ? i / groups : i % panel_count;
+      for (int i = 0; i < tiles_down * panel_count; ++i) {
+        const int r = (Tile::kPanelStays ? i % tiles_down : i / panel_count) * Kernel::kRows;
+        const int p = Tile::kPanelStays ? i / tiles_down : i % panel_count;
+        const TileOperands operands{task.a.from(r, first), panels[p], words};
         uint32_t* tile_sums = sums + r * kTaskColumns + p * kPanelColumns;
         if constexpr (HasBlockTerms<Hook>) {
-          add_blocks(task, r, first, panels[p], words, tile_sums);
+          add_blocks(task, r, first, operands, tile_sums, next_b);
         } else {
-          tile.add(packed(task.row + r) + first, pitch_, panels[p], words, tile_sums, kTaskColumns);
+          tile.add(operands, tile_sums, kTaskColumns, next_b);
         }
       }
     }
   }
 
   /// Tile::add for the task's rows from `r` on, with the hook called for each block of the panel.
-  void add_blocks(const Task& task, int r, int64_t first, const Words* panel, int words,
-                  uint32_t* sums) const {
-    for (int word = 0; word < words; word += kBlockWords) {
+  void add_blocks(const Task& task, int r, int64_t first, const TileOperands& in, uint32_t* sums,
+                  Prefetcher& next_b) const {
+    for (int word = 0; word < in.words; word += kBlockWords) {
       float rows[Kernel::kRows];
       for (int i = 0; i < Kernel::kRows; ++i) rows[i] = row_term(task, r + i, first + word);
       const float column = column_term(task, first + word);
-      Tile::add(packed(task.row + r) + first + word, pitch_, panel + word * Kernel::kVectors,
-                smaller(words - word, kBlockWords), sums, kTaskColumns,
-                [&](Words totals, Words sum, int i) {
-                  return add_block<Hook>(totals, sum, rows[i], column);
-                });
+      const TileOperands block{in.a.from(0, word), in.panel + word * Kernel::kVectors,
+                               smaller(in.words - word, kBlockWords)};
+      Tile::add(block, sums, kTaskColumns, next_b, [&](Words totals, Words sum, int i) {
+        return add_block<Hook>(totals, sum, rows[i], column);
+      });
     }
   }
 
@@ -355,7 +407,7 @@ class CpuProduct {
         if constexpr (HasCorrection<Epilogue>) {
           if (epilogue.correction.is_active()) row_correction = epilogue.correction.row(m);
         }
-        const uint32_t bias = packed(m)[words_];
+        const uint32_t bias = Kernel::kBiased ? bias_of(task.a, r) : 0;
         Out* __restrict out = product_.out.row<Out>(m) + task.column;
         for (int c = 0; c < columns; ++c) {
           uint32_t sum = sums[c] - bias;
@@ -394,7 +446,6 @@ class CpuProduct {
   int64_t n_;
   int64_t k_bytes_;
   int64_t words_;  ///< In a widened row: whole vectors.
-  int64_t pitch_;
 };
 
 }  // namespace rabbet::detail::RABBET_TARGET

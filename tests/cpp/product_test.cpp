@@ -58,6 +58,40 @@ TEST_P(Quant, ProductsAreExact) {
   }
 }
 
+TEST_P(Quant, TheMostNegativeBytesRoundToEitherHalfFloat) {
+  // The sum is 2^21, which float16 holds only after scaling.
+  constexpr int64_t kK = 128;
+  for (const int64_t m : {1, 20}) {
+    const TensorView a = put(std::vector<int8_t>(m * kK, -128), {m, kK});
+    const TensorView b = put(std::vector<int8_t>(3 * kK, -128), {3, kK}).transposed();
+    const TensorView scales = put(std::vector<float>{-0x1p-21F, 0x1p-45F, 1});
+    const auto check = [&](const TensorView& out, const std::vector<uint16_t>& bits) {
+      run(quant::scaled_mm_workspace, quant::scaled_mm, {a, b, 1.0F, scales, out});
+      const auto all = get<uint16_t>(out);
+      EXPECT_EQ(std::vector(all.end() - 3, all.end()), bits);
+    };
+    check(poisoned<Float16>({m, 3}), {0xbc00, 0x0001, 0x7c00});
+    check(poisoned<BFloat16>({m, 3}), {0xbf80, 0x3380, 0x4a00});
+  }
+}
+
+TEST_P(Quant, EveryWayOfSharingTheWorkGivesTheSameSums) {
+  const int before = num_threads();
+  // These have narrow tasks, rows that each thread widens, and rows that the team widens.
+  for (const auto [m, n, k] : {Shape{3, 203, 4100}, {37, 100, 1100}, {20, 70, 17'000}}) {
+    const TensorView a = put(random_integers<int8_t>(m * k, -128, 127), {m, k});
+    const TensorView b = put(random_integers<int8_t>(n * k, -128, 127, 1), {n, k}).transposed();
+    const auto product_on = [&, shape = Dims{m, n}](int threads) {
+      set_num_threads(threads);
+      const TensorView out = poisoned<int32_t>(shape);
+      run(quant::int_mm_workspace, quant::int_mm, {a, b, out});
+      return get<int32_t>(out);
+    };
+    EXPECT_EQ(product_on(5), product_on(1));
+  }
+  set_num_threads(before);
+}
+
 TEST_P(Quant, ABlockReusesItsStagesAndStagingAcrossTiles) {
   constexpr Shape kShape{260, 64 * 90, 272};
   const TensorView a = put(std::vector<int8_t>(kShape.m * kShape.k, 2), {kShape.m, kShape.k});

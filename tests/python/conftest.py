@@ -60,6 +60,12 @@ def torch_device(request):
     yield from _use(request.param)
 
 
+@pytest.fixture(params=backends.params(frameworks=["torch"], devices=["cpu"], isas=backends.ISAS))
+def cpu(request):
+    """PyTorch, on every instruction set."""
+    yield from _use(request.param)
+
+
 @pytest.fixture(params=backends.params(frameworks=["torch"], devices=["cuda"]))
 def gpu(request):
     """PyTorch, on every path of the GPU."""

@@ -10,8 +10,8 @@ namespace {
 struct BitKernel {
   using Sum = uint32_t;
   static constexpr int kBytesPerWord = 4;
-  static constexpr int kRows = 6;
-  static constexpr int kVectors = 4;
+  static constexpr int kRows = 8;
+  static constexpr int kVectors = 2;
   static constexpr int kMaxSteps = 1 << 20;
   static constexpr bool kBiased = false;
 
@@ -30,13 +30,18 @@ struct BitKernel {
 
 #else
 
-/// Without a vector popcount, running sums are kept in bytes, and must be widened before they wrap.
+/// Without a popcount of whole words, running sums are kept in bytes, and must be widened before
+/// they wrap.
 struct ByteSums {
   static constexpr bool kBiased = false;
 
   static Words finish(Words sum) {
+#ifdef __aarch64__
+    return bit_cast<Words>(vpaddlq_u16(vpaddlq_u8(bit_cast<uint8x16_t>(sum))));
+#else
     const Words pairs = (sum & 0x00ff00ff) + (sum >> 8 & 0x00ff00ff);
     return (pairs & 0xffff) + (pairs >> 16);
+#endif
   }
 };
 
@@ -73,17 +78,26 @@ struct BitKernel : ByteSums {
 struct BitKernel : ByteSums {
   using Sum = uint32_t;
   static constexpr int kBytesPerWord = 4;
-  static constexpr int kRows = 3;
-  static constexpr int kVectors = 2;
+  static constexpr int kRows = kVectorRegisters == 32 ? 4 : 3;
+  static constexpr int kVectors = kVectorRegisters == 32 ? 4 : 2;
   static constexpr int kMaxSteps = 255 / 8;
 
   static Words widen_a(const char* bytes) { return load<Words>(bytes); }
   static Words widen_b(const char* bytes) { return widen_a(bytes); }
   static Words step(Words sum, Words a, Words b) {
+#ifdef __aarch64__
+    // As one statement, so that the compiler needs a single spare register for all the sums.
+    Words count;
+    asm("eor %1.16b, %2.16b, %3.16b\n\tcnt %1.16b, %1.16b\n\tadd %0.16b, %0.16b, %1.16b"
+        : "+w"(sum), "=&w"(count)
+        : "w"(a), "w"(b));
+    return sum;
+#else
     Words count = a ^ b;
     count -= count >> 1 & 0x55555555;
     count = (count & 0x33333333) + (count >> 2 & 0x33333333);
     return sum + ((count + (count >> 4)) & 0x0f0f0f0f);
+#endif
   }
 };
 

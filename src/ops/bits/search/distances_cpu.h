@@ -38,6 +38,8 @@ RABBET_HOST_DEVICE Words count_ones(Words x) {
         _mm256_shuffle_epi8(bit_cast<__m256i>(kCounts), bit_cast<__m256i>(nibbles & 0x0f0f0f0f)));
   };
   return look_up(x) + look_up(x >> 4);
+#elif defined(__aarch64__)
+  return bit_cast<Words>(vcntq_u8(bit_cast<uint8x16_t>(x)));
 #else
   const Words pairs = x - (x >> 1 & 0x55555555);
   const Words nibbles = (pairs & 0x33333333) + (pairs >> 2 & 0x33333333);
@@ -46,8 +48,12 @@ RABBET_HOST_DEVICE Words count_ones(Words x) {
 }
 
 RABBET_HOST_DEVICE Words widen(Words sum) {
+#ifdef __aarch64__
+  return bit_cast<Words>(vpaddlq_u16(vpaddlq_u8(bit_cast<uint8x16_t>(sum))));
+#else
   const Words halves = (sum & 0x00ff00ff) + (sum >> 8 & 0x00ff00ff);
   return (halves + (halves >> 16)) & 0xffff;
+#endif
 }
 
 #endif

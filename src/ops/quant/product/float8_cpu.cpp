@@ -10,8 +10,8 @@ struct Float8Kernel {
   using Sum = float;
   using Floats = Vec<float>;
   static constexpr int kBytesPerWord = 1;
-  static constexpr int kRows = kVectorBytes == 16 ? 4 : 6;
-  static constexpr int kVectors = kVectorBytes == 64 ? 4 : 2;
+  static constexpr int kRows = kVectorBytes == 64 ? 8 : kVectorBytes == 32 ? 6 : 4;
+  static constexpr int kVectors = kVectorBytes == 16 && kVectorRegisters == 32 ? 4 : 2;
   static constexpr int kMaxSteps = 1 << 20;
   static constexpr bool kBiased = false;
 
@@ -32,8 +32,15 @@ struct Float8Kernel {
   }
   static Words widen_b(const char* bytes) { return widen_a(bytes); }
   static Words step(Words sum, Words a, Words b) {
-    return bit_cast<Words>(
-        multiply_add(bit_cast<Floats>(a), bit_cast<Floats>(b), bit_cast<Floats>(sum)));
+    // With an intrinsic, GCC 12 moves the sums between registers, and spills some, at each step.
+#if defined(__FMA__)
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(__aarch64__)
+    asm("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(a), "w"(b));
+#else
+    sum = bit_cast<Words>(bit_cast<Floats>(a) * bit_cast<Floats>(b) + bit_cast<Floats>(sum));
+#endif
+    return sum;
   }
   static Words finish(Words sum) { return sum; }
 };

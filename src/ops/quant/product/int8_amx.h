@@ -21,6 +21,8 @@ struct Int8Kernel {
 /// Each is 16 rows of 64 bytes.
 struct MatrixTile {
   static constexpr bool kPanelStays = true;
+  static constexpr int kRowsPerStep = 4;
+  static constexpr int kMostTaskRows = CpuProductPlan::kMostRows;
 
   MatrixTile() {
     struct alignas(64) Configuration {
@@ -36,8 +38,8 @@ struct MatrixTile {
   MatrixTile(const MatrixTile&) = delete;
   MatrixTile& operator=(const MatrixTile&) = delete;
 
-  static void add(const uint32_t* a, int64_t a_pitch, const Words* panel, int words, uint32_t* sums,
-                  int sums_pitch) {
+  static void add(const TileOperands& in, uint32_t* sums, int sums_pitch, Prefetcher& next_b) {
+    const auto [a, panel, words] = in;
     constexpr int64_t kPanelPitch = 2 * sizeof(Words);
     const int64_t sums_bytes = 4 * sums_pitch;
     uint32_t* lower = sums + 16 * sums_pitch;
@@ -48,13 +50,14 @@ struct MatrixTile {
     _tile_loadd(2, lower, sums_bytes);
     _tile_loadd(3, lower + 16, sums_bytes);
     for (int word = 0; word < words; word += 16) {
+      next_b.next();
       // The streaming hint keeps a from pushing the panel out of L1.
-      _tile_stream_loadd(4, a + word, 4 * a_pitch);
+      _tile_stream_loadd(4, a.at(0, word), kCacheLineBytes);
       _tile_loadd(6, panel + 2 * word, kPanelPitch);
       _tile_dpbssd(0, 4, 6);
       _tile_loadd(7, panel + 2 * word + 1, kPanelPitch);
       _tile_dpbssd(1, 4, 7);
-      _tile_stream_loadd(5, a + 16 * a_pitch + word, 4 * a_pitch);
+      _tile_stream_loadd(5, a.at(16, word), kCacheLineBytes);
       _tile_dpbssd(2, 5, 6);
       _tile_dpbssd(3, 5, 7);
     }

@@ -19,8 +19,8 @@ namespace {
 struct Int8Kernel {
   using Sum = uint32_t;
   static constexpr int kBytesPerWord = 4;
-  static constexpr int kRows = 6;
-  static constexpr int kVectors = kVectorBytes == 64 ? 4 : 2;
+  static constexpr int kRows = kVectorRegisters == 32 ? 8 : 6;
+  static constexpr int kVectors = 2;
   static constexpr int kMaxSteps = 1 << 20;
   static constexpr bool kBiased = true;
 
@@ -39,6 +39,25 @@ struct Int8Kernel {
   static Words finish(Words sum) { return sum; }
 };
 
+#elif defined(__ARM_FEATURE_DOTPROD)
+
+struct Int8Kernel {
+  using Sum = uint32_t;
+  static constexpr int kBytesPerWord = 4;
+  static constexpr int kRows = 4;
+  static constexpr int kVectors = 4;
+  static constexpr int kMaxSteps = 1 << 20;
+  static constexpr bool kBiased = false;
+
+  static Words widen_a(const char* bytes) { return load<Words>(bytes); }
+  static Words widen_b(const char* bytes) { return widen_a(bytes); }
+  static Words step(Words sum, Words a, Words b) {
+    return bit_cast<Words>(
+        vdotq_s32(bit_cast<int32x4_t>(sum), bit_cast<int8x16_t>(b), bit_cast<int8x16_t>(a)));
+  }
+  static Words finish(Words sum) { return sum; }
+};
+
 #else
 
 /// A word is two int16.
@@ -46,13 +65,15 @@ struct Int8Kernel {
   using Sum = uint32_t;
   static constexpr int kBytesPerWord = 2;
   static constexpr int kRows = kVectorBytes == 32 ? 6 : 4;
-  static constexpr int kVectors = 2;
+  static constexpr int kVectors = kVectorRegisters == 32 ? 4 : 2;
   static constexpr int kMaxSteps = 1 << 20;
   static constexpr bool kBiased = false;
 
   static Words widen_a(const char* bytes) {
 #ifdef __AVX2__
     return bit_cast<Words>(_mm256_cvtepi8_epi16(load<__m128i>(bytes)));
+#elif defined(__aarch64__)
+    return bit_cast<Words>(vmovl_s8(load<int8x8_t>(bytes)));
 #else
     return bit_cast<Words>(
         __builtin_convertvector(load<Vec<int8_t, kLanes<int16_t> > >(bytes), Vec<int16_t>));
@@ -60,10 +81,15 @@ struct Int8Kernel {
   }
   static Words widen_b(const char* bytes) { return widen_a(bytes); }
   static Words step(Words sum, Words a, Words b) {
+    // As one statement, so that the compiler needs a single spare register for all the sums.
+    [[maybe_unused]] Words products;
 #ifdef __AVX2__
-    // As one statement, so that the compiler needs a single spare register for all twelve sums.
-    Words products;
     asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
+    return sum;
+#elif defined(__aarch64__)
+    asm("mul %1.8h, %2.8h, %3.8h\n\tsadalp %0.4s, %1.8h"
+        : "+w"(sum), "=&w"(products)
+        : "w"(a), "w"(b));
     return sum;
 #else
     // The product of two int8 fits int16.
@@ -84,7 +110,9 @@ void int8_product(const Product& product, const AnyScheduler& scheduler,
 #ifdef __AMX_INT8__
   const auto* grouped = std::get_if<GroupTiles>(&scheduler);
   const int64_t groups = grouped != nullptr ? grouped->groups : 1;
-  if (product.a.count <= kStreamedRows * groups) {
+  // AMX multiplies 32 rows even when there are fewer, and then VNNI is the faster.
+  constexpr int64_t kMostVnniRows = 8;
+  if (product.a.count <= kMostVnniRows * groups) {
     return avx512vnni::int8_product(product, scheduler, epilogue, queue);
   }
   CpuProduct<Int8Kernel, NoHook, MatrixTile>(product).run(scheduler, epilogue);
