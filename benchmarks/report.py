@@ -21,6 +21,7 @@ FAMILIES = {
     "search": "Search",
     "sparse": "Sparse",
     "foreach": "Lists and optimizers",
+    "cpu_paths": "Instruction sets and threads",
     "host": "Host time of a call",
     "sweep": "The slow calls of the sweep",
 }
