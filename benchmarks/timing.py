@@ -32,6 +32,9 @@ def in_graph(work: Work | Sequence[Work], *, microseconds: float = 2000) -> Timi
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
     def elapsed(run: Work) -> float:
+        # The host takes up to 4 us to submit each kernel of a graph, which is longer than a small
+        # one runs. While the GPU spins for these cycles, the host gets ahead.
+        torch.cuda._sleep(1_000_000)
         start.record()
         run()
         end.record()
