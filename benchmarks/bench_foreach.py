@@ -104,6 +104,36 @@ class Model:
         )
 
 
+def update(machine: Machine, name: str, label: str, tensors: Tensors, *others: Tensors) -> Result:
+    """One in-place operator, whose `others` are lists of partners."""
+    ours, theirs = getattr(foreach, name), getattr(torch, f"_foreach_{name}")
+    expected = [tensor.clone() for tensor in tensors]
+    ours(tensors, *others)
+    theirs(expected, *others)
+    torch.testing.assert_close(tensors[:8], expected[:8])
+    return Result(
+        f"`{name}`, {label}",
+        wall(lambda: ours(tensors, *others)),
+        {f"`torch._foreach_{name}`": wall(lambda: theirs(tensors, *others))},
+        machine.floor((2 + len(others)) * sum(tensor.nbytes for tensor in tensors)),
+    )
+
+
+def functions_and_slices(machine: Machine) -> Iterator[Result]:
+    def random(shapes: Shapes) -> Tensors:
+        return [torch.randn(shape, device=machine.device) for shape in shapes]
+
+    name, shapes = ("GPT-2", _GPT2) if machine.on_gpu else ("16 of 2^21", CPU_MODELS["16 of 2^21"])
+    yield update(machine, "maximum_", name, random(shapes), random(shapes))
+    yield update(machine, "tanh_", name, random(shapes))
+    if machine.on_gpu:
+        # Repeating this overflows, which changes nothing in a GPU's speed.
+        yield update(machine, "exp_", name, random(shapes))
+    for count, rows in ((32, 1024), (256, 64)):
+        halves = ([x[:, :512] for x in random([(rows, 1024)] * count)] for _ in range(2))
+        yield update(machine, "add_", f"half the columns of {count} of {rows:,} x 1,024", *halves)
+
+
 def large_models(machine: Machine) -> Iterator[Result]:
     yield Model(machine, _BILLION).step("`AdamW`, 1B float32")
     model = Model(machine, _BILLION, torch.bfloat16)
@@ -129,6 +159,7 @@ def results(machine: Machine) -> Iterator[Result]:
         yield model.step(f"`AdamW` with `max_grad_norm`, {name}", passes=8, max_grad_norm=1.0)
         yield from model.lists(name)
     yield from bench_muon.results(machine)
+    yield from functions_and_slices(machine)
     if machine.on_gpu:
         yield from large_models(machine)
         for count in (2, 8, 32, 128, 512, 2048, 8192):

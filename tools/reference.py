@@ -1,6 +1,7 @@
 """Writes docs/reference.md from the public functions' declarations and docstrings."""
 
 import ast
+import collections
 import importlib
 import inspect
 import pathlib
@@ -12,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 import rabbet
-from rabbet._core.declaration import OPERATORS, Operator
+from rabbet._core.declaration import OPERATORS, Operator, declaration_of
 
 PAGE = pathlib.Path(__file__).resolve().parent.parent / "docs" / "reference.md"
 WIDTH = 100
@@ -103,6 +104,25 @@ def describe_function(name: str, function: Any, level: int) -> Iterator[str]:
         yield from in_pytorch(sorted(operators, key=lambda each: each.is_backward))
 
 
+def alike(module: ModuleType) -> list[str]:
+    """The names of a module's many operators that differ only in a docstring of one line."""
+    groups = collections.defaultdict(list)
+    for name in sorted(module.__all__):
+        function = getattr(module, name)
+        if declaration_of(function) and "\n" not in function.__doc__:
+            groups[signature("", function)].append(name)
+    return next((names for names in groups.values() if len(names) > 10), [])
+
+
+def describe_alike(module: ModuleType, names: list[str]) -> Iterator[str]:
+    """They share one entry, with a table."""
+    first = getattr(module, names[0])
+    entry = describe_function(f"{module.__name__}.{names[0]}", first, 3)
+    heading, call, _, *rest = (block.replace(names[0], "NAME") for block in entry)
+    rows = [f"| `{name}` | {getattr(module, name).__doc__} |" for name in names]
+    yield from (heading, call, "\n".join(["| NAME | meaning |", "|---|---|", *rows]), *rest)
+
+
 def describe_class(name: str, kind: type) -> Iterator[str]:
     ours = [base for base in kind.__mro__ if base.__module__.startswith("rabbet")]
     members = {key: value for base in reversed(ours) for key, value in vars(base).items()}
@@ -125,12 +145,15 @@ def render() -> str:
     blocks = [INTRODUCTION.strip()]
     for module in modules():
         blocks += [f"## `{module.__name__}`", prose(module.__doc__)]
-        for name in sorted(module.__all__):
+        in_table = alike(module)
+        for name in sorted({*module.__all__} - {*in_table}):
             value, full_name = getattr(module, name), f"{module.__name__}.{name}"
             if inspect.isclass(value):
                 blocks += describe_class(full_name, value)
             elif inspect.isfunction(value):
                 blocks += describe_function(full_name, value, 3)
+        if in_table:
+            blocks += describe_alike(module, in_table)
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 

@@ -7,7 +7,8 @@
 // A tensor that appears twice is updated twice, and may be its own partner; any other overlap with
 // an updated tensor gives unspecified values.
 //
-// The workspace of an elementwise operator is 0 when partners fill their memory in the same order.
+// The workspace of an elementwise operator is 0 when partners have their axes in the same order in
+// memory, and are dense or slices such as a matrix's columns; multi_tensor_apply.h has the rule.
 // A _workspace function accepts lists that span devices, so that they can be checked as a whole.
 #pragma once
 
@@ -51,10 +52,29 @@ void mul_(const BinaryArgs& args, const Context& ctx);
 void div_(const BinaryArgs& args, const Context& ctx);
 [[nodiscard]] size_t div_workspace(const BinaryArgs& args);
 
+/// tensor = tensor ^ other, as C's pow, and within 4 units in the last place. A number is first
+/// rounded to the type that is computed in. As in PyTorch, the numbers 0.5 and -0.5 mean sqrt_ and
+/// rsqrt_, which differ from pow at -0 and -infinity.
+void pow_(const BinaryArgs& args, const Context& ctx);
+[[nodiscard]] size_t pow_workspace(const BinaryArgs& args);
+
+/// tensor = max(tensor, other), under both of PyTorch's names. NaN on either side gives NaN.
+void maximum_(const BinaryArgs& args, const Context& ctx);
+[[nodiscard]] size_t maximum_workspace(const BinaryArgs& args);
+void clamp_min_(const BinaryArgs& args, const Context& ctx);
+[[nodiscard]] size_t clamp_min_workspace(const BinaryArgs& args);
+
+/// tensor = min(tensor, other), likewise.
+void minimum_(const BinaryArgs& args, const Context& ctx);
+[[nodiscard]] size_t minimum_workspace(const BinaryArgs& args);
+void clamp_max_(const BinaryArgs& args, const Context& ctx);
+[[nodiscard]] size_t clamp_max_workspace(const BinaryArgs& args);
+
 struct LerpArgs {
   TensorList tensors;
   TensorList ends;
-  Numbers weight;
+  Numbers weight = Number(0);
+  TensorList weights = {};  ///< Partners that take the place of `weight`, unless there are none.
 };
 
 /// tensor += weight * (end - tensor), exact at weights 0 and 1.
@@ -93,9 +113,78 @@ struct UnaryArgs {
 void zero_(const UnaryArgs& args, const Context& ctx);
 [[nodiscard]] size_t zero_workspace(const UnaryArgs& args);
 
-/// tensor = sqrt(tensor).
+// tensor = f(tensor), for the functions below. Those that the C library has mean what they do
+// there, for zeros, infinities and NaN too, except that round_ takes a tie to the even side.
+//
+//   frac_   tensor - trunc(tensor)     reciprocal_  1 / tensor         sigmoid_  1 / (1 +
+//   e^-tensor) neg_    -tensor                    rsqrt_       1 / sqrt(tensor)   sign_     1 or
+//   -1; else 0
+//
+// Results are within 4 units in the last place (erfc_: 8; lgamma_: 8, or 1e-5). Those of abs_,
+// ceil_, floor_, frac_, neg_, reciprocal_, round_, sign_, sqrt_ and trunc_ are the same on every
+// device.
+
+void abs_(const UnaryArgs& args, const Context& ctx);
+void acos_(const UnaryArgs& args, const Context& ctx);
+void asin_(const UnaryArgs& args, const Context& ctx);
+void atan_(const UnaryArgs& args, const Context& ctx);
+void ceil_(const UnaryArgs& args, const Context& ctx);
+void cos_(const UnaryArgs& args, const Context& ctx);
+void cosh_(const UnaryArgs& args, const Context& ctx);
+void erf_(const UnaryArgs& args, const Context& ctx);
+void erfc_(const UnaryArgs& args, const Context& ctx);
+void exp_(const UnaryArgs& args, const Context& ctx);
+void expm1_(const UnaryArgs& args, const Context& ctx);
+void floor_(const UnaryArgs& args, const Context& ctx);
+void frac_(const UnaryArgs& args, const Context& ctx);
+void lgamma_(const UnaryArgs& args, const Context& ctx);
+void log_(const UnaryArgs& args, const Context& ctx);
+void log10_(const UnaryArgs& args, const Context& ctx);
+void log1p_(const UnaryArgs& args, const Context& ctx);
+void log2_(const UnaryArgs& args, const Context& ctx);
+void neg_(const UnaryArgs& args, const Context& ctx);
+void reciprocal_(const UnaryArgs& args, const Context& ctx);
+void round_(const UnaryArgs& args, const Context& ctx);
+void rsqrt_(const UnaryArgs& args, const Context& ctx);
+void sigmoid_(const UnaryArgs& args, const Context& ctx);
+void sign_(const UnaryArgs& args, const Context& ctx);
+void sin_(const UnaryArgs& args, const Context& ctx);
+void sinh_(const UnaryArgs& args, const Context& ctx);
 void sqrt_(const UnaryArgs& args, const Context& ctx);
+void tan_(const UnaryArgs& args, const Context& ctx);
+void tanh_(const UnaryArgs& args, const Context& ctx);
+void trunc_(const UnaryArgs& args, const Context& ctx);
+
+[[nodiscard]] size_t abs_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t acos_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t asin_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t atan_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t ceil_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t cos_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t cosh_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t erf_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t erfc_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t exp_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t expm1_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t floor_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t frac_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t lgamma_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t log_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t log10_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t log1p_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t log2_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t neg_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t reciprocal_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t round_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t rsqrt_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t sigmoid_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t sign_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t sin_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t sinh_workspace(const UnaryArgs& args);
 [[nodiscard]] size_t sqrt_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t tan_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t tanh_workspace(const UnaryArgs& args);
+[[nodiscard]] size_t trunc_workspace(const UnaryArgs& args);
 
 struct ClampArgs {
   TensorList tensors;

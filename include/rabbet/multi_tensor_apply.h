@@ -10,8 +10,9 @@
 // Compiled by nvcc, a call runs on the CPU or the GPU as ctx says; otherwise on the CPU alone.
 //
 // Lists. One to seven, of equal length, each with its own element type T. Tensors at one index have
-// one shape. Tensors whose elements fill their memory in the same order are processed in place, in
-// 16-byte accesses where the addresses allow; others pass through the workspace, one at a time.
+// one shape. They are processed in place, in 16-byte accesses where the addresses allow, if they
+// fill their memory in the same order, or hold it in evenly spaced rows as slices of a matrix's
+// columns do. Others, and some with short rows, pass through the workspace one at a time.
 // A tensor that appears twice in the first written list is processed twice, in order, and a tensor
 // may be its own partner. Any other overlap with a written tensor gives unspecified values.
 //

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <optional>
+#include <utility>
 
 #include "core/frame.h"
 #include "cuda/device.h"
@@ -14,10 +16,9 @@ namespace {
 constexpr size_t kPartialsAlignment = 16;
 
 /// Whether the elements cover a run of memory that starts at `data`, in some order of the axes.
-bool fills_its_memory(const TensorView& view) {
-  int64_t covered = 1;
-  for (const int64_t numel = view.numel(); covered < numel;) {
-    int axis = view.ndim() - 1;
+bool fills_its_memory(const TensorRef& view, int64_t numel) {
+  for (int64_t covered = 1; covered < numel;) {
+    int axis = view.ndim - 1;
     while (axis >= 0 && (view.shape[axis] == 1 || view.strides[axis] != covered)) --axis;
     if (axis < 0) return false;
     covered *= view.shape[axis];
@@ -32,7 +33,8 @@ constexpr auto kAlignmentMasks = [] {
   return masks;
 }();
 
-bool is_element_aligned(const auto& view) {
+template <class View>
+bool is_element_aligned(const View& view) {
   return (reinterpret_cast<uintptr_t>(view.data) & kAlignmentMasks[static_cast<int>(view.dtype)]) ==
          0;
 }
@@ -78,6 +80,35 @@ std::vector<TensorView> in_memory_order(const Row& row, int list_count) {
   return views;
 }
 
+/// The gaps of views that are in_memory_order, if the engine is to step over them. That takes rows
+/// of adjacent elements at one distance from each other. Other tensors are copied.
+std::optional<Gaps> find_gaps(std::span<const TensorView> views) {
+  const TensorView& first = views[0];
+  Gaps gaps{1, {}};
+  int outer_axes = first.ndim();
+  const auto continues_the_row = [&](const TensorView& view) {
+    return view.ndim() == 0 || view.shape[outer_axes - 1] == 1 ||
+           view.strides[outer_axes - 1] == gaps.row_length;
+  };
+  while (outer_axes > 0 && std::ranges::all_of(views, continues_the_row))
+    gaps.row_length *= first.shape[--outer_axes];
+
+  constexpr int64_t kShortestCpuRow = 8;  // Shorter rows leave its vectors nearly empty.
+  const bool suits_the_device = first.device.is_cuda() || gaps.row_length >= kShortestCpuRow;
+  if (!suits_the_device || first.numel() / gaps.row_length > INT32_MAX ||
+      !std::ranges::all_of(views, is_element_aligned<TensorView>))
+    return {};
+  for (size_t list = 0; list < views.size(); ++list) {
+    if (views[list].ndim() == 0) continue;
+    const auto pitch = flat_stride(views[list], outer_axes, gaps.row_length);
+    if (!pitch) return {};
+    const int64_t bytes = (*pitch - gaps.row_length) * size_of(views[list].dtype);
+    if (!std::in_range<int32_t>(bytes)) return {};
+    gaps.bytes[list] = static_cast<int32_t>(bytes);
+  }
+  return gaps;
+}
+
 void check_equal_lengths(const char* op, const char* name, size_t length, const char* first_name,
                          size_t first_length) {
   if (length != first_length) {
@@ -98,7 +129,6 @@ ListPlan::AddressSet::AddressSet(size_t most) : slots_(most == 0 ? 0 : std::bit_
 }
 
 bool ListPlan::AddressSet::repeats(const void* address) {
-  constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
   addresses_.push_back(address);
   const auto newest = static_cast<uint32_t>(addresses_.size());
   for (size_t at = (reinterpret_cast<uintptr_t>(address) >> 2) * kGoldenRatio >> 32;; ++at) {
@@ -131,13 +161,15 @@ ListPlan::ListPlan(const char* op, std::span<const ListRole> roles, DTypeSet dty
 bool ListPlan::add_if_regular(int64_t index, const RefRow& row) {
   const TensorRef& first = *row.refs[0];
   bool regular = dtypes_.contains(first.dtype) && first.data != nullptr;
+  bool row_major = true;
   Entry entry{index, 1, {first.data}, nullptr, row.first_position};
   for (int axis = first.ndim - 1; axis >= 0; --axis) {
-    regular &=
-        first.shape[axis] == 1 || (first.shape[axis] > 1 && first.strides[axis] == entry.numel);
+    regular &= first.shape[axis] > 0;
+    row_major &= first.shape[axis] == 1 || first.strides[axis] == entry.numel;
     entry.numel *= first.shape[axis];
   }
   if (!regular || !is_element_aligned(first)) return false;
+  if (!row_major && !fills_its_memory(first, entry.numel)) return false;
 
   for (int list = 1; list < list_count_; ++list) {
     if (row.refs[list] == nullptr) continue;
@@ -165,6 +197,12 @@ bool ListPlan::add_if_regular(int64_t index, const RefRow& row) {
   return true;
 }
 
+void ListPlan::add_partner_of(const ListPlan& other, int list, DType dtype) {
+  const Part& part = other.parts_[other.last_part_];
+  const Entry& row = part.entries.back();
+  append({size_, row.numel, {row.data[list]}, nullptr}, part.device, dtype, dtype, true);
+}
+
 bool ListPlan::check(int64_t index, const Row& row) {
   const TensorView& first = *row.views[0];
   const Checker check(op_, {roles_[0].name, index}, first);
@@ -187,7 +225,7 @@ bool ListPlan::check(int64_t index, const Row& row) {
     }
   }
   if (row.counter != nullptr) check_counter(check, {"steps", index}, *row.counter);
-  return first.numel() == 0 || (in_place && fills_its_memory(first));
+  return first.numel() == 0 || (in_place && fills_its_memory(ref_to(first), first.numel()));
 }
 
 ListPlan::Part& ListPlan::new_part(Device device, DType dtype, DType last_dtype) {
@@ -198,28 +236,33 @@ ListPlan::Part& ListPlan::new_part(Device device, DType dtype, DType last_dtype)
   return parts_.emplace_back(Part{device, dtype, last_dtype});
 }
 
-ListPlan::Part& ListPlan::part_for(Device device, DType dtype, DType last_dtype) {
+[[gnu::always_inline]] inline ListPlan::Part& ListPlan::part_for(Device device, DType dtype,
+                                                                 DType last_dtype, bool has_gaps) {
   const auto fits = [&](size_t place) {
     const Part& part = parts_[place];
     return part.device == device && part.dtype == dtype && part.last_dtype == last_dtype &&
-           part.staged.empty();
+           part.has_gaps == has_gaps && part.staged.empty();
   };
   if (last_part_ < open_parts_ || last_part_ >= parts_.size() || !fits(last_part_)) {
     for (last_part_ = open_parts_; last_part_ < parts_.size() && !fits(last_part_);) ++last_part_;
     if (last_part_ == parts_.size()) {
-      new_part(device, dtype, last_dtype).entries.reserve(open_parts_ == 0 ? count_ - size_ : 0);
+      Part& part = new_part(device, dtype, last_dtype);
+      part.has_gaps = has_gaps;
+      part.entries.reserve(open_parts_ == 0 ? count_ - size_ : 0);
     }
   }
   return parts_[last_part_];
 }
 
-ListPlan::Part& ListPlan::append(const Entry& entry, Device device, DType dtype, DType last_dtype,
-                                 bool in_place) {
+[[gnu::always_inline]] inline ListPlan::Part& ListPlan::append(const Entry& entry, Device device,
+                                                               DType dtype, DType last_dtype,
+                                                               bool in_place) {
   // The second update of a tensor must see the first, so it goes into a later part.
   if (first_written_ >= 0 && entry.numel > 0 && written_.repeats(entry.data[first_written_])) {
     open_parts_ = parts_.size();
   }
-  Part& part = in_place ? part_for(device, dtype, last_dtype) : new_part(device, dtype, last_dtype);
+  Part& part = in_place ? part_for(device, dtype, last_dtype, entry.gaps != nullptr)
+                        : new_part(device, dtype, last_dtype);
   part.entries.push_back(entry);
   ++size_;
   chunks_ += ceil_div(entry.numel, kChunkElements);
@@ -241,12 +284,20 @@ void ListPlan::add(int64_t index, const Row& row) {
   }
   if (add_if_regular(index, borrowed)) return;
 
-  const bool in_place = check(index, row);
+  bool in_place = check(index, row);
+  std::vector<TensorView> views;
+  if (!in_place) {
+    views = in_memory_order(row, list_count_);
+    if (const auto gaps = find_gaps(views)) {
+      entry.gaps = gaps_.emplace_back(std::make_shared<Gaps>(*gaps)).get();
+      in_place = true;
+    }
+  }
   const TensorView& first = *row.views[0];
   const DType last_dtype = converts_ ? row.views[list_count_ - 1]->dtype : first.dtype;
   Part& part = append(entry, first.device, first.dtype, last_dtype, in_place);
   if (in_place) return;
-  part.staged = in_memory_order(row, list_count_);
+  part.staged = std::move(views);
   workspace_bytes_ =
       larger(workspace_bytes_, run_staged(part, nullptr, [](const TypedBatch&, const Queue&) {}));
 }
@@ -297,7 +348,10 @@ void ListPlan::view_complex_as_real() {
   for (Part& part : parts_) {
     if (!kComplexes.contains(part.dtype)) continue;
     part.dtype = part.last_dtype = real_part(part.dtype);
-    for (Entry& entry : part.entries) entry.numel *= 2;
+    for (Entry& entry : part.entries) {
+      entry.numel *= 2;
+      if (entry.gaps != nullptr) entry.gaps->row_length *= 2;
+    }
   }
 }
 

@@ -1,6 +1,7 @@
 // Lists of tensors, checked one index at a time and cut into batches for the engine's kernels.
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "core/backend.h"
@@ -9,6 +10,9 @@
 #include "rabbet/detail/multi_tensor.h"
 
 namespace rabbet::detail {
+
+/// The high bits of a number times this are a good hash of it.
+inline constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
 
 /// Which dtypes a list may have, given that of the first list's tensor at the same index.
 enum class Match : uint8_t {
@@ -75,6 +79,7 @@ class ListPlan {
     Device device;
     DType dtype;
     DType last_dtype;
+    bool has_gaps = false;
     std::vector<Entry> entries = {};
     std::vector<TensorView> staged = {};  ///< The copied entry's view in each list, or empty.
   };
@@ -86,9 +91,14 @@ class ListPlan {
   /// `index` names the row in errors, and is the tensor's number in a functor's begin().
   void add(int64_t index, const Row& row);
 
-  /// A faster add() for a regular row: one whose tensors are row-major, aligned and not empty, and
-  /// whose counter is 0-d. For any other row, valid or not, it does nothing and returns false.
+  /// A faster add() for a regular row: one whose tensors are dense in one order, aligned and not
+  /// empty, and whose counter is 0-d. For any other row, valid or not, it does nothing and returns
+  /// false.
   [[nodiscard]] bool add_if_regular(int64_t index, const RefRow& row);
+
+  /// For a plan of one list. Adds, as its next row, one tensor of the regular row that `other` has
+  /// just accepted.
+  void add_partner_of(const ListPlan& other, int list, DType dtype);
 
   /// Adds whole lists, one for each role.
   void add_lists(std::span<const TensorList> lists);
@@ -136,10 +146,10 @@ class ListPlan {
     uint32_t forgotten_ = 0;       ///< A slot that holds this or less is empty.
   };
 
-  /// Throws for a wrong row. Returns whether it can be processed where it lies, without a copy.
+  /// Throws for a wrong row. Returns whether its tensors fill their memory in one order.
   bool check(int64_t index, const Row& row);
   Part& append(const Entry& entry, Device device, DType dtype, DType last_dtype, bool in_place);
-  Part& part_for(Device device, DType dtype, DType last_dtype);
+  Part& part_for(Device device, DType dtype, DType last_dtype, bool has_gaps);
   Part& new_part(Device device, DType dtype, DType last_dtype);
   size_t run_staged(const Part& part, const Context* ctx,
                     FunctionRef<void(const TypedBatch&, const Queue&)> kernel) const;
@@ -155,6 +165,7 @@ class ListPlan {
   std::vector<Part> parts_;
   size_t open_parts_ = 0;  ///< The first part that may still grow. A repeat closes them all.
   size_t last_part_ = 0;
+  std::vector<std::shared_ptr<Gaps>> gaps_;  ///< What the entries point to.
   std::vector<Device> devices_;
   int64_t size_ = 0;
   int64_t chunks_ = 0;

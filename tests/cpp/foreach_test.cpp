@@ -1,6 +1,8 @@
 // foreach.h.
 #include "rabbet/foreach.h"
 
+#include <cmath>
+
 #include "harness.h"
 
 namespace rabbet::test {
@@ -47,6 +49,44 @@ TEST_P(Lists, EachElementwiseOperator) {
   run(foreach::zero_workspace, foreach::zero_, {x});
   EXPECT_TRUE(holds(0));
   EXPECT_EQ(foreach::add_workspace({x, TensorList(twos)}), 0U);
+}
+
+TEST_P(Lists, Functions) {
+  using Args = foreach::UnaryArgs;
+  const auto of = [&](size_t (*workspace)(const Args&),
+                      void (*function)(const Args&, const Context&), double x) {
+    const std::vector tensors = {put(std::vector<float>(8195, static_cast<float>(x))),
+                                 put(std::vector<double>(3, x))};
+    run(workspace, function, {tensors});
+    const double result = get<double>(tensors[1])[2];
+    EXPECT_FLOAT_EQ(get<float>(tensors[0])[8194], static_cast<float>(result));
+    return result;
+  };
+  EXPECT_DOUBLE_EQ(of(foreach::exp_workspace, foreach::exp_, 0.75), std::exp(0.75));
+  EXPECT_DOUBLE_EQ(of(foreach::log_workspace, foreach::log_, 0.75), std::log(0.75));
+  EXPECT_DOUBLE_EQ(of(foreach::sin_workspace, foreach::sin_, 0x1p100), std::sin(0x1p100));
+  EXPECT_DOUBLE_EQ(of(foreach::erf_workspace, foreach::erf_, -1.5), std::erf(-1.5));
+  EXPECT_EQ(of(foreach::round_workspace, foreach::round_, -2.5), -2);
+
+  const std::vector x = {put(std::vector<float>{-2, 0, 3})};
+  const std::vector y = {put(std::vector<float>{3, 0, 2})};
+  run(foreach::pow_workspace, foreach::pow_, {x, TensorList(y)});
+  EXPECT_EQ(get<float>(x[0]), (std::vector<float>{-8, 1, 9}));
+  run(foreach::maximum_workspace, foreach::maximum_, {x, Number(-1)});
+  run(foreach::minimum_workspace, foreach::minimum_, {x, TensorList(y)});
+  EXPECT_EQ(get<float>(x[0]), (std::vector<float>{-1, 0, 2}));
+  run(foreach::lerp_workspace, foreach::lerp_, {.tensors = x, .ends = y, .weights = y});
+  EXPECT_EQ(get<float>(x[0]), (std::vector<float>{11, 0, 2}));
+}
+
+TEST_P(Lists, SlicesOfColumnsNeedNoWorkspace) {
+  const TensorView matrix = put(std::vector<float>(3 * 20, 1), {3, 20});
+  std::vector slice = {matrix};
+  slice[0].shape[1] = 12;
+  EXPECT_EQ(foreach::add_workspace({slice, TensorList(slice)}), 0U);
+  run(foreach::add_workspace, foreach::add_, {slice, TensorList(slice)});
+  const std::vector<float> after = get<float>(matrix);
+  for (size_t i = 0; i < after.size(); ++i) EXPECT_EQ(after[i], i % 20 < 12 ? 2 : 1);
 }
 
 TEST_P(Lists, NormsAndClipping) {

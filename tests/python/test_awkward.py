@@ -86,7 +86,8 @@ def compare(backend, call, changes):
 
 
 def test_the_table_reaches_every_public_function():
-    reached = {each.function for call in calls.EVERY for each in invocations(call)}
+    table = [*calls.EVERY, *calls.foreach.ALIKE]
+    reached = {each.function for call in table for each in invocations(call)}
     # These take other libraries' matrices or tensors with gradients, and have their own tests.
     assert {f.__name__ for f in set(PUBLIC_FUNCTIONS) - reached} == {
         "from_scipy",

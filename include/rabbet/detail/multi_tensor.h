@@ -38,7 +38,14 @@ struct List {
 template <class T>
 concept AnyList = std::is_same_v<T, List<typename T::Stored, T::kReads, T::kWrites, T::kOptional>>;
 
-/// The tensors at one index, as dense runs of elements in one order.
+/// Describes tensors whose elements lie in rows with gaps between them, as a slice of a matrix's
+/// columns does. Element e of a list is then e / row_length gaps past where a dense tensor has it.
+struct Gaps {
+  int64_t row_length;        ///< There are fewer than 2^31 rows.
+  int32_t bytes[kMaxLists];  ///< It is 0 for a dense tensor, and may be negative.
+};
+
+/// The tensors at one index, with their elements in one order.
 struct Entry {
   int64_t index;
   int64_t numel;
@@ -46,9 +53,10 @@ struct Entry {
   float* counter;
   /// Where these elements start in the whole tensor, if they are one rank's shard of it.
   uint32_t first_position = 0;
+  Gaps* gaps = nullptr;  ///< Null if every tensor is dense.
 };
 
-/// Entries that may be processed in any order, or at once.
+/// Entries that may be processed in any order, or at once. Either all have gaps, or none has.
 using Batch = std::span<const Entry>;
 
 /// An Extra gives each tensor a value besides its addresses: record(i) travels to the kernel by
@@ -115,6 +123,11 @@ struct Position {
 template <class Functor>
 concept Reducing = requires { typename Functor::Sum; };
 
+/// Such a functor is called with a count, and a pointer to that many values for each list. It can
+/// thus choose at run time what to do with them, and pay for the choice only once.
+template <class Functor>
+concept TakesRuns = Functor::kTakesRuns;
+
 /// Calls a functor on one element of each list, and keeps the running sum of a reducing one.
 template <class Functor>
 struct Accumulator {
@@ -139,42 +152,44 @@ struct Accumulator<Functor> {
   }
 };
 
+/// An element of the list L as a functor gets it.
+template <class L>
+RABBET_HOST_DEVICE Compute<typename L::Stored> widen_element(const typename L::Stored& element) {
+  if constexpr (L::kReads) {
+    return static_cast<Compute<typename L::Stored>>(element);
+  } else {
+    return {};
+  }
+}
+
+/// Rounds the functor's value back into the element, if the list is written.
+template <class L>
+RABBET_HOST_DEVICE void narrow_element(typename L::Stored& element,
+                                       const Compute<typename L::Stored>& value) {
+  using T = typename L::Stored;
+  if constexpr (L::kWrites && !std::is_same_v<T, Compute<T>>) {
+    element.bits = T(value).bits;  // GCC does not vectorise the copy of a whole struct.
+  } else if constexpr (L::kWrites) {
+    element = value;
+  }
+}
+
 /// Widens one element of each list, calls the functor, and rounds the written ones back.
 template <class... Lists>
 struct Elements {
   template <class Functor>
   RABBET_HOST_DEVICE static void visit(Functor& functor, Accumulator<Functor>& accumulator,
                                        Position position, typename Lists::Stored&... elements) {
-    finish(functor, accumulator, position, elements..., widen<Lists>(elements)...);
+    finish(functor, accumulator, position, elements..., widen_element<Lists>(elements)...);
   }
 
  private:
-  template <class L>
-  RABBET_HOST_DEVICE static Compute<typename L::Stored> widen(const typename L::Stored& element) {
-    if constexpr (L::kReads) {
-      return static_cast<Compute<typename L::Stored>>(element);
-    } else {
-      return {};
-    }
-  }
-
-  template <class L>
-  RABBET_HOST_DEVICE static void narrow(typename L::Stored& element,
-                                        const Compute<typename L::Stored>& value) {
-    using T = typename L::Stored;
-    if constexpr (L::kWrites && !std::is_same_v<T, Compute<T>>) {
-      element.bits = T(value).bits;  // GCC does not vectorise the copy of a whole struct.
-    } else if constexpr (L::kWrites) {
-      element = value;
-    }
-  }
-
   template <class Functor>
   RABBET_HOST_DEVICE static void finish(Functor& functor, Accumulator<Functor>& accumulator,
                                         Position position, typename Lists::Stored&... elements,
                                         Compute<typename Lists::Stored>... values) {
     accumulator.call(functor, position, values...);
-    (narrow<Lists>(elements, values), ...);
+    (narrow_element<Lists>(elements, values), ...);
   }
 };
 

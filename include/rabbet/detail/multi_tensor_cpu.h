@@ -35,9 +35,9 @@ struct CpuRunner {
     for_each_chunk(batch, [&](const Entry& entry, int64_t first, int64_t count, int64_t) {
       Functor mine = functor;
       if (!begin_tensor(mine, entry.index, record_of(extra, entry))) return;
-      [&]<size_t... kList>(std::index_sequence<kList...>) {
-        visit_chunk(mine, entry.first_position, first, count, Cursor<Lists>{entry.data[kList]}...);
-      }(std::index_sequence_for<Lists...>());
+      with_cursors<Lists...>(entry, [&](Cursor<Lists>&&... cursors) {
+        visit_chunk(mine, entry, first, count, cursors...);
+      });
     });
   }
 
@@ -45,17 +45,17 @@ struct CpuRunner {
   static void reduce(const Functor& functor, Batch batch, Sum* partials, Sum* results,
                      void* /*stream*/) {
     for_each_chunk(batch, [&](const Entry& entry, int64_t first, int64_t count, int64_t chunk) {
-      with_pointers<Lists...>(entry, first, [&](typename Lists::Stored*... data) {
+      with_cursors<Lists...>(entry, [&](Cursor<Lists>&&... cursors) {
         Functor local = functor;
         begin_tensor(local, entry.index, NoExtra::Nothing{});
         // Separate sums vectorise without the compiler having to reorder any of them.
         constexpr int kSums = 32;
         Accumulator<Functor> sums[kSums];
-        for (int64_t base = 0, end = count; base < end; base += kSums) {
-          const int64_t width = smaller(end - base, kSums);
-          RABBET_INDEPENDENT_ITERATIONS
-          for (int64_t i = 0; i < width; ++i) {
-            Elements<Lists...>::visit(local, sums[i], {}, data[base + i]...);
+        for (RowPart part(entry, first, count); part.next();) {
+          for (int64_t base = part.begin, width = 0; base < part.end; base += width) {
+            width = smaller(part.end - base, kSums - (base & (kSums - 1)));
+            add_run<Lists...>(local, sums + (base & (kSums - 1)), width,
+                              cursors.at(part.row, base)...);
           }
         }
         Sum total = Functor::identity();
@@ -74,23 +74,64 @@ struct CpuRunner {
 
  private:
   static constexpr int kRunElements = 64;
+  static constexpr int kLongRunElements = 256;  ///< For a functor that TakesRuns.
   static constexpr int kLineBytes = 64;
   static constexpr int kPrefetchBytes = 2048;
+
+  /// Steps through the parts of a chunk that have no gap in them.
+  struct RowPart {
+    int64_t begin;
+    int64_t end;
+    int64_t chunk_end;
+    int64_t row_length;
+    int64_t row;
+
+    RABBET_ALWAYS_INLINE RowPart(const Entry& entry, int64_t first, int64_t count)
+        : begin(first),
+          end(first),
+          chunk_end(first + count),
+          row_length(entry.gaps == nullptr ? entry.numel : entry.gaps->row_length),
+          row(entry.gaps == nullptr ? -1 : first / row_length - 1) {}
+
+    /// Moves on to the next part, or at first to the first. Returns false at the end of the chunk.
+    RABBET_ALWAYS_INLINE bool next() {
+      begin = end;
+      end = smaller((++row + 1) * row_length, chunk_end);
+      return begin < chunk_end;
+    }
+  };
 
   /// Walks through one list's tensor. For an absent tensor, it gives one small buffer each time.
   template <class L>
   struct Cursor {
     using T = typename L::Stored;
-    void* data;
+    char* data;
+    int64_t gap_bytes = 0;
+    int64_t ahead_bytes = kPrefetchBytes;
     T stand_in[L::kOptional ? kRunElements : 1] = {};
 
-    RABBET_ALWAYS_INLINE T* run_at(int64_t element) {
+    RABBET_ALWAYS_INLINE Cursor(const Entry& entry, size_t list)
+        : data(static_cast<char*>(entry.data[list])) {
+      if (entry.gaps == nullptr) return;
+      gap_bytes = entry.gaps->bytes[list];
+      // A prefetch must not land in a gap, so it looks at the same column of a later row.
+      const int64_t row_bytes = entry.gaps->row_length * int64_t{sizeof(T)};
+      if (gap_bytes != 0 && row_bytes < 16 * kPrefetchBytes) {
+        ahead_bytes = ceil_div(kPrefetchBytes, row_bytes) * (row_bytes + gap_bytes);
+      }
+    }
+
+    [[nodiscard]] RABBET_ALWAYS_INLINE T* at(int64_t row, int64_t element) const {
+      return reinterpret_cast<T*>(data + row * gap_bytes) + element;
+    }
+
+    RABBET_ALWAYS_INLINE T* prefetching_at(int64_t row, int64_t element, int width) {
       if (L::kOptional && data == nullptr) return stand_in;
-      T* run = static_cast<T*>(data) + element;
+      T* run = at(row, element);
       // Intel's hardware prefetcher stops at the end of each page, so ask for what lies ahead.
       // These hints bring it into L2.
-      const uintptr_t ahead = reinterpret_cast<uintptr_t>(run) + kPrefetchBytes;
-      for (size_t byte = 0; byte < sizeof(T) * kRunElements; byte += kLineBytes) {
+      const uintptr_t ahead = reinterpret_cast<uintptr_t>(run) + ahead_bytes;
+      for (size_t byte = 0; byte < sizeof(T) * width; byte += kLineBytes) {
         // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the tensor
         __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte), 0, 2);
       }
@@ -98,16 +139,52 @@ struct CpuRunner {
     }
   };
 
+  /// A run as a functor that TakesRuns gets it. Only 16-bit floats need a copy.
+  template <class L>
+  struct WideRun {
+    using T = typename L::Stored;
+    static constexpr bool kIsCopy = !std::is_same_v<T, Compute<T>>;
+    T* data;
+    int width;
+    Compute<T> copy[kIsCopy ? kLongRunElements : 1];
+
+    RABBET_ALWAYS_INLINE WideRun(T* run, int count) : data(run), width(count) {
+      for (int i = 0; kIsCopy && i < width; ++i) copy[i] = widen_element<L>(data[i]);
+    }
+
+    RABBET_ALWAYS_INLINE ~WideRun() {
+      for (int i = 0; kIsCopy && i < width; ++i) narrow_element<L>(data[i], copy[i]);
+    }
+
+    RABBET_ALWAYS_INLINE Compute<T>* values() {
+      if constexpr (kIsCopy) {
+        return copy;
+      } else {
+        return data;
+      }
+    }
+  };
+
   /// The functor is a copy whose address never escapes, so its fields stay in registers.
   template <class Functor, class... Lists>
-  static void visit_chunk(const Functor& given, uint32_t first_position, int64_t first,
-                          int64_t count, Cursor<Lists>&&... cursors) {
+  static void visit_chunk(const Functor& given, const Entry& entry, int64_t first, int64_t count,
+                          Cursor<Lists>&... cursors) {
     Functor functor = given;
     Accumulator<Functor> accumulator;
-    for (int64_t base = first; base < first + count; base += kRunElements) {
-      const auto width = static_cast<int>(smaller(first + count - base, kRunElements));
-      visit_run<Lists...>(functor, accumulator, first_position + static_cast<uint32_t>(base), width,
-                          cursors.run_at(base)...);
+    const uint32_t first_position = entry.first_position;
+    constexpr int kMost = TakesRuns<Functor> ? kLongRunElements : kRunElements;
+    for (RowPart part(entry, first, count); part.next();) {
+      for (int64_t base = part.begin; base < part.end; base += kMost) {
+        const auto width = static_cast<int>(smaller(part.end - base, kMost));
+        if constexpr (TakesRuns<Functor>) {
+          static_assert((!Lists::kOptional && ...));
+          functor(width,
+                  WideRun<Lists>(cursors.prefetching_at(part.row, base, width), width).values()...);
+        } else {
+          visit_run<Lists...>(functor, accumulator, first_position + static_cast<uint32_t>(base),
+                              width, cursors.prefetching_at(part.row, base, width)...);
+        }
+      }
     }
   }
 
@@ -121,10 +198,18 @@ struct CpuRunner {
     }
   }
 
+  /// Each element goes into a sum of its own.
+  template <class... Lists, class Functor>
+  RABBET_ALWAYS_INLINE static void add_run(Functor& functor, Accumulator<Functor>* sums,
+                                           int64_t width, typename Lists::Stored*... data) {
+    RABBET_INDEPENDENT_ITERATIONS
+    for (int64_t i = 0; i < width; ++i) Elements<Lists...>::visit(functor, sums[i], {}, data[i]...);
+  }
+
   template <class... Lists, class Function>
-  static void with_pointers(const Entry& entry, int64_t first, const Function& function) {
+  static void with_cursors(const Entry& entry, const Function& function) {
     [&]<size_t... kList>(std::index_sequence<kList...>) {
-      function(static_cast<typename Lists::Stored*>(entry.data[kList]) + first...);
+      function(Cursor<Lists>(entry, kList)...);
     }(std::index_sequence_for<Lists...>());
   }
 };

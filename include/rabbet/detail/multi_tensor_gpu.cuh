@@ -7,6 +7,7 @@
 
 #include "rabbet/detail/launch.cuh"
 #include "rabbet/detail/multi_tensor.h"
+#include "rabbet/detail/multi_tensor_gaps.cuh"
 
 namespace rabbet::detail {
 
@@ -16,10 +17,13 @@ inline constexpr int kChunkThreads = 256;
 // much takes the host about twice as long, so short lists get a table of their own.
 inline constexpr int kLongTableBytes = 30000;
 inline constexpr int kShortTableBytes = 1536;
+// Tensors with gaps are rarer, and share one size.
+inline constexpr int kGappedTableBytes = 4096;
 
-template <int kLists, class Extra, int kBytes>
+template <int kLists, class Extra, int kBytes, class GapsOfRecord = NoGaps>
 struct Table {
-  struct Record {
+  using Gaps = GapsOfRecord;
+  struct Record : Gaps {
     void* data[kLists];
     int64_t numel;
     int32_t index;
@@ -30,6 +34,8 @@ struct Table {
 
   int32_t size;
   int32_t chunk_elements;
+  /// Every tensor is one chunk, so a reduction's partial sums are its results, and go there.
+  bool has_single_chunks;
   int32_t chunk_ends[kCapacity];
   Record records[kCapacity];
 
@@ -60,49 +66,99 @@ struct Share {
   };
   using Packed = std::conditional_t<kWidth == 1, Single, Pack<typename L::Stored, kWidth>>;
   typename L::Stored* data;
+  int32_t gap;
   bool present;
-  bool aligned;  ///< To 16 bytes. A written list goes in packs only when it is.
+  bool aligned;  ///< In every row, to 16 bytes. A written list goes in packs only when it is.
   Packed packs[kUnroll];
 
-  __device__ __forceinline__ void load(int u, int pack) {
+  /// `data`, moved past the gaps that lie before the element.
+  template <class Item, class Counter>
+  __device__ __forceinline__ Item* base_for(int element, Counter gaps) const {
+    return reinterpret_cast<Item*>(reinterpret_cast<char*>(data) + gaps.bytes_before(element, gap));
+  }
+
+  /// With kMayStraddle, a pack that is not aligned may have a gap inside it.
+  template <bool kMayStraddle, class Counter>
+  __device__ __forceinline__ void load(int u, int pack, Counter gaps) {
+    const int first = pack * kWidth;
     if constexpr (!L::kWrites && kWidth > 1) {
       if (!aligned) {
         // The warp's loads fall in the same few lines, so L1 serves all but the first.
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) packs[u].values[i] = data[pack * kWidth + i];
+        for (int i = 0; i < kWidth; ++i) {
+          packs[u].values[i] =
+              base_for<typename L::Stored>(first + kMayStraddle * i, gaps)[first + i];
+        }
         return;
       }
     }
-    if constexpr (L::kReads) packs[u] = present ? reinterpret_cast<Packed*>(data)[pack] : Packed{};
+    if constexpr (L::kReads) packs[u] = present ? base_for<Packed>(first, gaps)[pack] : Packed{};
   }
-  __device__ __forceinline__ void store(int u, int pack) {
+
+  template <class Counter>
+  __device__ __forceinline__ void store(int u, int pack, Counter gaps) {
     if constexpr (L::kWrites) {
-      if (present) reinterpret_cast<Packed*>(data)[pack] = packs[u];
+      if (present) base_for<Packed>(pack * kWidth, gaps)[pack] = packs[u];
     }
   }
 };
 
+/// Lists that are only read go in packs whatever their rows, which keeps the order of a sum.
+template <class... Lists>
+inline constexpr bool kOnlyReads = (!Lists::kWrites && ...);
+
+/// kPacks of a share's packs, from the one at `first`, as a functor that TakesRuns gets them.
+template <class L, int kWidth, int kUnroll, int kPacks>
+struct WideRun {
+  Share<L, kWidth, kUnroll>& share;
+  int first;
+  Compute<typename L::Stored> values[kPacks * kWidth];
+
+  __device__ __forceinline__ WideRun(Share<L, kWidth, kUnroll>& from, int u)
+      : share(from), first(u) {
+#pragma unroll
+    for (int i = 0; i < kPacks * kWidth; ++i) values[i] = widen_element<L>(element(i));
+  }
+  __device__ __forceinline__ ~WideRun() {
+#pragma unroll
+    for (int i = 0; i < kPacks * kWidth; ++i) narrow_element<L>(element(i), values[i]);
+  }
+  __device__ __forceinline__ typename L::Stored& element(int i) {
+    return share.packs[first + i / kWidth].values[i % kWidth];
+  }
+};
+
 /// The block visits packs 0 to `end` of the shares, whose first element is at `position`.
-template <int kWidth, int kUnroll, class Functor, class... Lists>
+template <int kWidth, int kUnroll, class Functor, class Counter, class... Lists>
 __device__ __forceinline__ void visit_packs(Functor& functor, Accumulator<Functor>& accumulator,
-                                            uint32_t position, int end,
+                                            uint32_t position, int end, Counter gaps,
                                             Share<Lists, kWidth, kUnroll>... shares) {
 #pragma unroll 1
   for (int base = threadIdx.x; base < end; base += kUnroll * kChunkThreads) {
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      if (base + u * kChunkThreads < end) (shares.load(u, base + u * kChunkThreads), ...);
+      const int pack = base + u * kChunkThreads;
+      if (pack < end) (shares.template load<kOnlyReads<Lists...>>(u, pack, gaps), ...);
     }
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
       const int pack = base + u * kChunkThreads;
       if (pack >= end) break;
+      if constexpr (TakesRuns<Functor>) {
+        // A pack is a run, and so are all of a thread's single elements together.
+        constexpr int kPacks = kWidth == 1 ? kUnroll : 1;
+        if (u % kPacks == 0) {
+          functor(std::integral_constant<int, kPacks * kWidth>(),
+                  &WideRun<Lists, kWidth, kUnroll, kPacks>(shares, u).values[0]...);
+        }
+      } else {
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        Elements<Lists...>::visit(functor, accumulator, {position + pack * kWidth + i},
-                                  shares.packs[u].values[i]...);
+        for (int i = 0; i < kWidth; ++i) {
+          Elements<Lists...>::visit(functor, accumulator, {position + pack * kWidth + i},
+                                    shares.packs[u].values[i]...);
+        }
       }
-      (shares.store(u, pack), ...);
+      (shares.store(u, pack, gaps), ...);
     }
   }
 }
@@ -119,39 +175,48 @@ struct ChunkVisitor {
   static constexpr int kUnroll =
       larger<int>(1, 64 / (kWidth * (sizeof(typename Lists::Stored) + ...)));
 
-  /// The same for single elements. If several written lists are aligned unlike each other, the
-  /// whole tensor goes that way, so it pays to load several at once.
-  static constexpr int kSingleUnroll = (Lists::kWrites + ...) > 1 && kWidth >= 4 ? 4 : 1;
+  /// The same for single elements. If several written lists are aligned unlike each other, or their
+  /// rows are not aligned, the whole tensor goes that way, so it pays to load several at once.
+  template <class Functor, class Gaps>
+  static constexpr int kSingleUnroll = (Lists::kWrites + ...) > 1 ? (kWidth >= 4 ? 4 : 1)
+                                       : TakesRuns<Functor> ||
+                                               (Gaps::kExist && !kOnlyReads<Lists...>)
+                                           ? smaller(kWidth, 4)
+                                           : 1;
   /// A chunk's elements, which are two rounds of loads for each thread. Longer chunks spread the
   /// running blocks over more memory, and shorter ones repeat begin() more often. Either costs a
   /// few percent.
   static constexpr int kElements = 2 * kChunkThreads * kWidth * kUnroll;
+  static_assert(kElements <= RowGaps<1>::kLongestRow);
 
-  /// Visits one chunk. Every chunk is moved on by `head` elements, to where the written lists are
-  /// aligned to 16 bytes, and the tensor's first chunk also takes the elements before that.
-  template <class Functor, size_t... kList>
+  /// Visits one chunk. Every chunk of a dense tensor is moved on by `head` elements, to where the
+  /// written lists are aligned to 16 bytes, and the first chunk also takes the elements before
+  /// that.
+  template <class Functor, class Gaps, size_t... kList>
   __device__ __forceinline__ static void visit(Functor& functor, Accumulator<Functor>& accumulator,
-                                               void* const* data, int64_t numel,
+                                               void* const* data, const Gaps& gaps, int64_t numel,
                                                uint32_t first_position, int64_t first,
                                                int chunk_elements, std::index_sequence<kList...>) {
-    int head = -1;
+    int head = Gaps::kExist ? 0 : -1;
     ((head = head < 0 && Lists::kWrites ? before_alignment<Lists>(data[kList]) : head), ...);
     head = larger(head, 0);
     const bool in_packs = ((!Lists::kWrites || (Lists::kOptional && data[kList] == nullptr) ||
-                            is_aligned(element<Lists>(data[kList], head), 16)) &&
+                            packs_aligned<Lists>(data[kList], head, gaps, kList)) &&
                            ...);
     if (!in_packs) head = 0;
     const int64_t start = first + head;
     const int count = larger<int64_t>(smaller<int64_t>(numel - start, chunk_elements), 0);
     const int packs = in_packs ? count / kWidth : 0;
-    visit_packs(functor, accumulator, first_position + start, packs,
-                share<Lists, kWidth, kUnroll>(data[kList], start)...);
+    const auto counter = gaps.counter_from(first);
+    visit_packs(functor, accumulator, first_position + start, packs, counter,
+                share<Lists, kWidth, kUnroll>(data[kList], start, gaps, kList)...);
 #pragma unroll 1
     for (int is_head = 0; is_head <= (first == 0 && head > 0); ++is_head) {
       const int64_t from = is_head ? 0 : start + packs * kWidth;
       const int singles = is_head ? smaller<int64_t>(numel, head) : count - packs * kWidth;
       visit_packs(functor, accumulator, first_position + from, singles,
-                  share<Lists, 1, kSingleUnroll>(data[kList], from)...);
+                  counter.moved_on(packs * kWidth),
+                  share<Lists, 1, kSingleUnroll<Functor, Gaps>>(data[kList], from, gaps, kList)...);
     }
   }
 
@@ -166,11 +231,21 @@ struct ChunkVisitor {
     return -reinterpret_cast<uintptr_t>(data) % 16 / sizeof(typename L::Stored);
   }
 
-  template <class L, int kPack, int kPacks>
-  __device__ __forceinline__ static Share<L, kPack, kPacks> share(void* data, int64_t first) {
+  /// Whether every pack from element `first` on lies within a row, and is aligned to 16 bytes.
+  template <class L, class Gaps>
+  __device__ __forceinline__ static bool packs_aligned(void* data, int64_t first, const Gaps& gaps,
+                                                       int list) {
+    return is_aligned(element<L>(data, first), 16) && gaps.gap_of(list) % 16 == 0 &&
+           gaps.rows_hold_packs_of(kWidth);
+  }
+
+  template <class L, int kPack, int kPacks, class Gaps>
+  __device__ __forceinline__ static Share<L, kPack, kPacks> share(void* data, int64_t first,
+                                                                  const Gaps& gaps, int list) {
     return {element<L>(data, first),
+            gaps.gap_of(list),
             !L::kOptional || data != nullptr,
-            is_aligned(element<L>(data, first), 16),
+            packs_aligned<L>(data, first, gaps, list),
             {}};
   }
 };
@@ -199,19 +274,23 @@ template <class Functor>
 inline constexpr int kBlocksPerSm<Functor> = Functor::kBlocksPerSm;
 
 template <class Functor, class Records, class... Lists>
-__global__ void __launch_bounds__(kChunkThreads, gpu::blocks_per_sm(kBlocksPerSm<Functor>))
+__global__ void __launch_bounds__(kChunkThreads, Records::Gaps::kExist
+                                                     ? 2
+                                                     : gpu::blocks_per_sm(kBlocksPerSm<Functor>))
     multi_tensor_kernel(const __grid_constant__ Records table, Functor functor, void* partials) {
   const int slot = table.slot_of(blockIdx.x);
   const auto& record = table.records[slot];
   const int64_t first = (blockIdx.x - table.first_chunk(slot)) * int64_t{table.chunk_elements};
   if (!begin_tensor(functor, record.index, record.extra)) return;
   Accumulator<Functor> accumulator;
-  ChunkVisitor<Lists...>::visit(functor, accumulator, record.data, record.numel,
+  ChunkVisitor<Lists...>::visit(functor, accumulator, record.data,
+                                static_cast<const typename Records::Gaps&>(record), record.numel,
                                 record.first_position, first, table.chunk_elements,
                                 std::index_sequence_for<Lists...>());
   if constexpr (Reducing<Functor>) {
     const auto sum = combine_block<Functor>(accumulator.sum);
-    if (threadIdx.x == 0) static_cast<typename Functor::Sum*>(partials)[blockIdx.x] = sum;
+    const int place = table.has_single_chunks ? record.index : blockIdx.x;
+    if (threadIdx.x == 0) static_cast<typename Functor::Sum*>(partials)[place] = sum;
   }
 }
 
@@ -283,7 +362,8 @@ struct GpuRunner {
                      void* stream) {
     for_each_table<sizeof...(Lists)>(
         NoExtra{}, batch, kChunkElements, [&]<class Records>(const Records& table) {
-          visit<Lists...>(functor, table, partials, stream);
+          visit<Lists...>(functor, table, table.has_single_chunks ? results : partials, stream);
+          if (table.has_single_chunks) return;
           gpu::launch(combine_partials_kernel<Functor, Records>, {table.size, kChunkThreads},
                       stream, table, partials, results);
         });
@@ -303,9 +383,15 @@ struct GpuRunner {
     using Record = decltype(record_of(extra, batch[0]));
     using Short = Table<kLists, Record, kShortTableBytes>;
     using Long = Table<kLists, Record, kLongTableBytes>;
+    using Gapped = Table<kLists, Record, kGappedTableBytes, RowGaps<kLists>>;
     while (!batch.empty()) {
-      batch = batch.size() <= Short::kCapacity ? send<Short>(extra, batch, chunk_elements, function)
-                                               : send<Long>(extra, batch, chunk_elements, function);
+      if (batch[0].gaps != nullptr) {
+        batch = send<Gapped>(extra, batch, chunk_elements, function);
+      } else if (batch.size() <= Short::kCapacity) {
+        batch = send<Short>(extra, batch, chunk_elements, function);
+      } else {
+        batch = send<Long>(extra, batch, chunk_elements, function);
+      }
     }
   }
 
@@ -314,18 +400,21 @@ struct GpuRunner {
   static Batch send(const Extra& extra, Batch batch, int chunk_elements, const Function& function) {
     Records table;
     table.chunk_elements = chunk_elements;
+    table.has_single_chunks = true;
     table.size = smaller<size_t>(batch.size(), Records::kCapacity);
     for (int slot = 0; slot < table.size; ++slot) {
       const Entry& entry = batch[slot];
       auto& record = table.records[slot];
       for (size_t list = 0; list < std::size(record.data); ++list)
         record.data[list] = entry.data[list];
+      record.assign(entry);
       record.numel = entry.numel;
       record.index = static_cast<int32_t>(entry.index);
       record.first_position = entry.first_position;
       record.extra = record_of(extra, entry);
       // 2^31 chunks would be more elements than any GPU holds, so the totals fit.
       table.chunk_ends[slot] = table.first_chunk(slot) + ceil_div(entry.numel, chunk_elements);
+      table.has_single_chunks &= table.chunk_ends[slot] == slot + 1;
     }
     function(table);
     return batch.subspan(table.size);

@@ -12,6 +12,7 @@ a `RuntimeError`, and reading one gives a warning.
 from rabbet._core.publish import publish as _publish
 from rabbet.foreach._clip import *
 from rabbet.foreach._elementwise import *
+from rabbet.foreach._functions import *
 from rabbet.foreach._norm import *
 
 _publish(globals())

@@ -11,11 +11,15 @@ __all__ = [
     "addcdiv_",
     "addcmul_",
     "clamp_",
+    "clamp_max_",
+    "clamp_min_",
     "copy_",
     "div_",
     "lerp_",
+    "maximum_",
+    "minimum_",
     "mul_",
-    "sqrt_",
+    "pow_",
     "sub_",
     "zero_",
 ]
@@ -49,8 +53,38 @@ def div_(tensors: Arrays, other: Arrays | Array | Number | Numbers) -> None:
 
 
 @operator(name="foreach_{}")
-def lerp_(tensors: Arrays, ends: Arrays, weight: Real | Reals) -> None:
-    """`tensor += weight * (end - tensor)`; `weight` is a number or a list of them."""
+def pow_(tensors: Arrays, exponent: Arrays | Array | Real | Reals) -> None:
+    """`tensor **= exponent`, with `exponent` as `other` is for `add_`."""
+    _C.foreach_pow_(tensors, exponent)
+
+
+@operator(name="foreach_{}")
+def maximum_(tensors: Arrays, other: Arrays | Array | Real | Reals) -> None:
+    """`tensor[...] = max(tensor, other)`, or NaN if either is, with `other` as for `add_`."""
+    _C.foreach_maximum_(tensors, other)
+
+
+@operator(name="foreach_{}")
+def minimum_(tensors: Arrays, other: Arrays | Array | Real | Reals) -> None:
+    """`tensor[...] = min(tensor, other)`, or NaN if either is, with `other` as for `add_`."""
+    _C.foreach_minimum_(tensors, other)
+
+
+@operator(name="foreach_{}")
+def clamp_min_(tensors: Arrays, other: Arrays | Array | Real | Reals) -> None:
+    """The same as `maximum_`."""
+    _C.foreach_clamp_min_(tensors, other)
+
+
+@operator(name="foreach_{}")
+def clamp_max_(tensors: Arrays, other: Arrays | Array | Real | Reals) -> None:
+    """The same as `minimum_`."""
+    _C.foreach_clamp_max_(tensors, other)
+
+
+@operator(name="foreach_{}")
+def lerp_(tensors: Arrays, ends: Arrays, weight: Arrays | Real | Reals) -> None:
+    """`tensor += weight * (end - tensor)`; `weight` is a number, or a list of numbers or arrays."""
     _C.foreach_lerp_(tensors, ends, weight)
 
 
@@ -76,12 +110,6 @@ def copy_(tensors: Arrays, sources: Arrays) -> None:
 def zero_(tensors: Arrays) -> None:
     """`tensor[...] = 0`. Also complex."""
     _C.foreach_zero_(tensors)
-
-
-@operator(name="foreach_{}")
-def sqrt_(tensors: Arrays) -> None:
-    """`tensor[...] = sqrt(tensor)`."""
-    _C.foreach_sqrt_(tensors)
 
 
 @operator(name="foreach_{}")

@@ -92,6 +92,10 @@ class Update {
     return PyList_Check(object.ptr()) || PyTuple_Check(object.ptr());
   }
 
+  static bool is_list_of_arrays(Any object) {
+    return is_list(object) && nb::len(object) > 0 && is_array(object[0]);
+  }
+
   Call call;
   Operands operands;
 
@@ -114,11 +118,11 @@ class Update {
 
 template <const BinaryOperator& kOp>
 nb::object with_alpha(Any tensors, Any other, Any alpha) {
-  const bool partners = Update::is_list(other) && nb::len(other) > 0 && is_array(other[0]);
+  const bool partners = Update::is_list_of_arrays(other);
   Update update(partners ? kOp.with_list : kOp.with_scalar, tensors, partners ? other : Any());
   if (!partners && is_array(other)) {
     std::visit([&](const auto& scalar) { update.operands.numbers = scalar; },
-               update.call.scalar("other", other));
+               update.call.scalar(kOp.with_scalar.numbers, other));
   } else if (!partners) {
     update.read_numbers(other);
   }
@@ -138,12 +142,14 @@ nb::object ternary(Any tensors, Any a, Any b, Any value) {
   return update.run();
 }
 
-template <const ListOperator& kOp>
-nb::object unary(Any tensors) {
-  return Update(kOp, tensors).run();
+/// They all share one instance of nanobind's templates, which are slow to compile.
+void define_unary(nb::module_& module, const char* name, const ListOperator& op) {
+  module.def(name, [&op](Any tensors) { return Update(op, tensors).run(); }, nb::arg().none());
 }
 
 nb::object lerp(Any tensors, Any ends, Any weight) {
+  if (Update::is_list_of_arrays(weight))
+    return Update(kListLerpByList, tensors, ends, weight).run();
   return ternary<kListLerp>(tensors, ends, {}, weight);
 }
 
@@ -186,12 +192,20 @@ void bind_foreach(nb::module_& module) {
   define(module, "foreach_sub_", with_alpha<kListSub>);
   define(module, "foreach_mul_", binary<kListMul>);
   define(module, "foreach_div_", binary<kListDiv>);
+  define(module, "foreach_pow_", binary<kListPow>);
+  define(module, "foreach_maximum_", binary<kListMaximum>);
+  define(module, "foreach_minimum_", binary<kListMinimum>);
+  define(module, "foreach_clamp_min_", binary<kListClampMin>);
+  define(module, "foreach_clamp_max_", binary<kListClampMax>);
   define(module, "foreach_lerp_", lerp);
   define(module, "foreach_addcmul_", ternary<kListAddcmul>);
   define(module, "foreach_addcdiv_", ternary<kListAddcdiv>);
   define(module, "foreach_copy_", copy);
-  define(module, "foreach_zero_", unary<kListZero>);
-  define(module, "foreach_sqrt_", unary<kListSqrt>);
+  define_unary(module, "foreach_zero_", kListZero);
+#define RABBET_BIND(name, enumerator) \
+  define_unary(module, "foreach_" #name "_", enumerator##OfList);
+  RABBET_UNARY_LIST_FUNCTIONS(RABBET_BIND)
+#undef RABBET_BIND
   define(module, "foreach_clamp_", clamp);
   define(module, "foreach_clip_", clip);
   define(module, "foreach_norm", norm);

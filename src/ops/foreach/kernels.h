@@ -16,14 +16,62 @@ enum class ListOp : uint8_t {
   kMul,
   kDiv,
   kLerp,
+  kLerpByList,
   kAddcmul,
   kAddcdiv,
   kCopy,
   kZero,
-  kSqrt,
   kClamp,
   kClip,
+  kFunction,          ///< A Function of the element, and of the tensor's scalar if it is binary.
+  kFunctionWithList,  ///< A binary Function of the element and its partner's.
 };
+
+/// Calls ROW(name, enumerator) for each operator `name_` that is a Function of one argument.
+#define RABBET_UNARY_LIST_FUNCTIONS(ROW) \
+  ROW(abs, kAbs)                         \
+  ROW(acos, kAcos)                       \
+  ROW(asin, kAsin)                       \
+  ROW(atan, kAtan)                       \
+  ROW(ceil, kCeil)                       \
+  ROW(cos, kCos)                         \
+  ROW(cosh, kCosh)                       \
+  ROW(erf, kErf)                         \
+  ROW(erfc, kErfc)                       \
+  ROW(exp, kExp)                         \
+  ROW(expm1, kExpm1)                     \
+  ROW(floor, kFloor)                     \
+  ROW(frac, kFrac)                       \
+  ROW(lgamma, kLgamma)                   \
+  ROW(log, kLog)                         \
+  ROW(log10, kLog10)                     \
+  ROW(log1p, kLog1p)                     \
+  ROW(log2, kLog2)                       \
+  ROW(neg, kNeg)                         \
+  ROW(reciprocal, kReciprocal)           \
+  ROW(round, kRound)                     \
+  ROW(rsqrt, kRsqrt)                     \
+  ROW(sigmoid, kSigmoid)                 \
+  ROW(sign, kSign)                       \
+  ROW(sin, kSin)                         \
+  ROW(sinh, kSinh)                       \
+  ROW(sqrt, kSqrt)                       \
+  ROW(tan, kTan)                         \
+  ROW(tanh, kTanh)                       \
+  ROW(trunc, kTrunc)
+
+enum class Function : uint8_t {
+#define RABBET_ENUMERATOR(name, enumerator) enumerator,
+  RABBET_UNARY_LIST_FUNCTIONS(RABBET_ENUMERATOR)
+#undef RABBET_ENUMERATOR
+      kSquare,
+  kCube,
+  kMaximum,
+  kMinimum,
+  kPow,
+};
+
+RABBET_HOST_DEVICE bool is_binary(Function function) { return function >= Function::kMaximum; }
 
 struct ListProblem {
   ListOp op;
@@ -35,6 +83,7 @@ struct ListProblem {
   Strided device_scalar = {};
   double low = 0;   ///< The lower bound, for kClamp.
   double high = 0;  ///< The upper bound for kClamp, and max_norm for kClip.
+  Function function = {};
 };
 
 enum class NormOrder : uint8_t { kOne, kTwo, kInfinity };
@@ -50,10 +99,10 @@ struct NormProblem {
   Strided divisor = {};  ///< Divides each norm, unless its data is null.
 };
 
-RABBET_DECLARE_KERNELS(void update_lists(const ListProblem& problem, const TypedBatch& batch,
-                                         const Queue& queue);
-                       void sum_lists(const NormProblem& problem, const TypedBatch& batch,
-                                      const Queue& queue);
-                       void finish_norms(const NormProblem& problem, const Queue& queue);)
+RABBET_DECLARE_KERNELS(
+    void update_lists(const ListProblem& problem, const TypedBatch& batch, const Queue& queue);
+    void apply_function(const ListProblem& problem, const TypedBatch& batch, const Queue& queue);
+    void sum_lists(const NormProblem& problem, const TypedBatch& batch, const Queue& queue);
+    void finish_norms(const NormProblem& problem, const Queue& queue);)
 
 }  // namespace rabbet::detail

@@ -35,16 +35,19 @@ struct ProblemScalars {
   }
 };
 
+template <class C>
+RABBET_HOST_DEVICE C times_device_scalar(C given, const Strided& scalar) {
+  if (scalar.data == nullptr) return given;
+  return given * as_compute<C>({load_float<double>(scalar.data, scalar.dtype, 0), 0});
+}
+
 template <ListOp kOp, class C>
 struct WithScalar {
   Strided device_scalar;
   C scalar = {};
 
   RABBET_HOST_DEVICE void begin(int64_t /*tensor*/, C given) {
-    scalar = given;
-    if (device_scalar.data == nullptr) return;
-    scalar =
-        given * as_compute<C>({load_float<double>(device_scalar.data, device_scalar.dtype, 0), 0});
+    scalar = times_device_scalar(given, device_scalar);
   }
 
   RABBET_HOST_DEVICE void operator()(C& x) const {
@@ -63,6 +66,7 @@ struct WithScalar {
   RABBET_HOST_DEVICE void operator()(C& x, C a, C b) const {
     if constexpr (kOp == ListOp::kAddcmul) x = x + scalar * (a * b);
     if constexpr (kOp == ListOp::kAddcdiv) x = x + scalar * (a / b);
+    if constexpr (kOp == ListOp::kLerpByList) x = lerp(x, a, b);
   }
 };
 
@@ -77,13 +81,6 @@ struct Copy {
 struct Zero {
   template <class Bits>
   RABBET_HOST_DEVICE void operator()(Bits& /*x*/) const {}
-};
-
-struct Sqrt {
-  template <class C>
-  RABBET_HOST_DEVICE void operator()(C& x) const {
-    x = square_root(x);
-  }
 };
 
 template <class C>
@@ -176,7 +173,7 @@ void update_typed(const ListProblem& problem, const TypedBatch& batch, void* str
     with_scalar.template operator()<ListOp::kLerp, Read<T>>();
     with_scalar.template operator()<ListOp::kAddcmul, Read<T>, Read<T>>();
     with_scalar.template operator()<ListOp::kAddcdiv, Read<T>, Read<T>>();
-    plain.template operator()<Update<T>>(ListOp::kSqrt, Sqrt{});
+    with_scalar.template operator()<ListOp::kLerpByList, Read<T>, Read<T>>();
     plain.template operator()<Update<T>>(
         ListOp::kClamp, Clamp<C>{static_cast<C>(problem.low), static_cast<C>(problem.high)});
     plain.template operator()<Update<T>>(

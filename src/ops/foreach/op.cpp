@@ -83,7 +83,8 @@ ListProblem prepare_update(const ListOperator& op, const Operands& operands, Lis
   ListProblem problem{.op = op.op,
                       .numbers = &kOne,
                       .low = operands.min.value_or(-kInfinity),
-                      .high = operands.max.value_or(kInfinity)};
+                      .high = operands.max.value_or(kInfinity),
+                      .function = op.function};
   if (const auto* scalar = std::get_if<TensorView>(&operands.numbers)) {
     plan.check_shared_scalar(op.numbers, *scalar);
     problem.device_scalar = {scalar->data, scalar->dtype, 0};
@@ -117,7 +118,11 @@ ListProblem prepare_update(const ListOperator& op, const Operands& operands, Lis
 
 void run_update(const ListProblem& problem, const ListPlan& plan, const Context& ctx) {
   plan.run(ctx, [&](const TypedBatch& batch, const Queue& queue) {
-    RABBET_KERNEL(queue.caps, update_lists)(problem, batch, queue);
+    if (problem.op == ListOp::kFunction || problem.op == ListOp::kFunctionWithList) {
+      RABBET_KERNEL(queue.caps, apply_function)(problem, batch, queue);
+    } else {
+      RABBET_KERNEL(queue.caps, update_lists)(problem, batch, queue);
+    }
   });
 }
 
@@ -185,6 +190,9 @@ size_t unary(const UnaryArgs& args, const Context* ctx) {
 }
 
 size_t run_lerp(const LerpArgs& args, const Context* ctx) {
+  if (!args.weights.empty()) {
+    return update(kListLerpByList, {args.tensors, args.ends, args.weights}, {}, ctx);
+  }
   return update(kListLerp, {args.tensors, args.ends}, with_numbers(args.weight), ctx);
 }
 
@@ -214,15 +222,24 @@ RABBET_DEFINE_PAIR(add_, add_workspace, BinaryArgs, binary<kListAdd>)
 RABBET_DEFINE_PAIR(sub_, sub_workspace, BinaryArgs, binary<kListSub>)
 RABBET_DEFINE_PAIR(mul_, mul_workspace, BinaryArgs, binary<kListMul>)
 RABBET_DEFINE_PAIR(div_, div_workspace, BinaryArgs, binary<kListDiv>)
+RABBET_DEFINE_PAIR(pow_, pow_workspace, BinaryArgs, binary<kListPow>)
+RABBET_DEFINE_PAIR(maximum_, maximum_workspace, BinaryArgs, binary<kListMaximum>)
+RABBET_DEFINE_PAIR(minimum_, minimum_workspace, BinaryArgs, binary<kListMinimum>)
+RABBET_DEFINE_PAIR(clamp_min_, clamp_min_workspace, BinaryArgs, binary<kListClampMin>)
+RABBET_DEFINE_PAIR(clamp_max_, clamp_max_workspace, BinaryArgs, binary<kListClampMax>)
 RABBET_DEFINE_PAIR(lerp_, lerp_workspace, LerpArgs, run_lerp)
 RABBET_DEFINE_PAIR(addcmul_, addcmul_workspace, TernaryArgs, ternary<kListAddcmul>)
 RABBET_DEFINE_PAIR(addcdiv_, addcdiv_workspace, TernaryArgs, ternary<kListAddcdiv>)
 RABBET_DEFINE_PAIR(copy_, copy_workspace, CopyArgs, run_copy)
 RABBET_DEFINE_PAIR(zero_, zero_workspace, UnaryArgs, unary<kListZero>)
-RABBET_DEFINE_PAIR(sqrt_, sqrt_workspace, UnaryArgs, unary<kListSqrt>)
 RABBET_DEFINE_PAIR(clamp_, clamp_workspace, ClampArgs, run_clamp)
 RABBET_DEFINE_PAIR(clip_, clip_workspace, ClipArgs, run_clip)
 RABBET_DEFINE_PAIR(norm, norm_workspace, NormArgs, run_norm<false>)
 RABBET_DEFINE_PAIR(total_norm, total_norm_workspace, NormArgs, run_norm<true>)
+
+#define RABBET_DEFINE(name, enumerator) \
+  RABBET_DEFINE_PAIR(name##_, name##_workspace, UnaryArgs, unary<enumerator##OfList>)
+RABBET_UNARY_LIST_FUNCTIONS(RABBET_DEFINE)
+#undef RABBET_DEFINE
 
 }  // namespace rabbet::foreach

@@ -22,6 +22,7 @@ struct ListOperator {
   const char* numbers = nullptr;  ///< The name of its argument that takes numbers.
   const char* partners[2] = {};   ///< The names of its further lists.
   double alpha_sign = 0;          ///< 1 for add_, -1 for sub_, and 0 where alpha is ignored.
+  Function function = {};
 
   /// An empty plan for `count` rows, each of which is a tensor and then its partners.
   [[nodiscard]] ListPlan plan(size_t count) const;
@@ -35,6 +36,10 @@ struct BinaryOperator {
                            double alpha_sign)
       : with_scalar{name, scalar_op, dtypes, "other", {}, alpha_sign},
         with_list{name, list_op, dtypes, "other", {"other"}, alpha_sign} {}
+
+  constexpr BinaryOperator(const char* name, Function function, const char* other = "other")
+      : with_scalar{name, ListOp::kFunction, kFloats, other, {}, 0, function},
+        with_list{name, ListOp::kFunctionWithList, kFloats, other, {other}, 0, function} {}
 };
 
 inline constexpr BinaryOperator kListAdd{"rabbet.foreach.add_", ListOp::kAddScalar, ListOp::kAdd,
@@ -45,6 +50,13 @@ inline constexpr BinaryOperator kListMul{"rabbet.foreach.mul_", ListOp::kMulScal
                                          kAnyFloats, 0};
 inline constexpr BinaryOperator kListDiv{"rabbet.foreach.div_", ListOp::kDivScalar, ListOp::kDiv,
                                          kFloats, 0};
+inline constexpr BinaryOperator kListPow{"rabbet.foreach.pow_", Function::kPow, "exponent"};
+inline constexpr BinaryOperator kListMaximum{"rabbet.foreach.maximum_", Function::kMaximum};
+inline constexpr BinaryOperator kListMinimum{"rabbet.foreach.minimum_", Function::kMinimum};
+inline constexpr BinaryOperator kListClampMin{"rabbet.foreach.clamp_min_", Function::kMaximum};
+inline constexpr BinaryOperator kListClampMax{"rabbet.foreach.clamp_max_", Function::kMinimum};
+inline constexpr ListOperator kListLerpByList{
+    "rabbet.foreach.lerp_", ListOp::kLerpByList, kFloats, "weight", {"ends", "weight"}};
 inline constexpr ListOperator kListLerp{
     "rabbet.foreach.lerp_", ListOp::kLerp, kFloats, "weight", {"ends"}};
 inline constexpr ListOperator kListAddcmul{
@@ -54,10 +66,16 @@ inline constexpr ListOperator kListAddcdiv{
 inline constexpr ListOperator kListCopy{
     "rabbet.foreach.copy_", ListOp::kCopy, kAnyFloats, nullptr, {"sources"}};
 inline constexpr ListOperator kListZero{"rabbet.foreach.zero_", ListOp::kZero, kAnyFloats};
-inline constexpr ListOperator kListSqrt{"rabbet.foreach.sqrt_", ListOp::kSqrt, kFloats};
 inline constexpr ListOperator kListClamp{"rabbet.foreach.clamp_", ListOp::kClamp, kFloats};
 inline constexpr ListOperator kListClip{"rabbet.foreach.clip_grad_norm_", ListOp::kClip, kAnyFloats,
                                         "total_norm"};
+
+#define RABBET_DESCRIBE(name, enumerator)                                      \
+  inline constexpr ListOperator enumerator##OfList{                            \
+      "rabbet.foreach." #name "_", ListOp::kFunction, kFloats, nullptr, {}, 0, \
+      Function::enumerator};
+RABBET_UNARY_LIST_FUNCTIONS(RABBET_DESCRIBE)
+#undef RABBET_DESCRIBE
 
 /// An operator's arguments besides its lists.
 struct Operands {

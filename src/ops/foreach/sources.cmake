@@ -1,5 +1,5 @@
 rabbet_sources(
   HOST op.cpp
-  CPU cpu.cpp
-  PORTABLE cuda.cu
+  CPU cpu.cpp functions_cpu.cpp
+  PORTABLE cuda.cu functions_cuda.cu
   PYTHON bind.cpp)

@@ -27,6 +27,21 @@ CALLS = [
     in_place("zero_", foreach.zero_, 1),
     in_place("sqrt_", foreach.sqrt_, 1),
     in_place("clamp_", lambda x: foreach.clamp_(x, max=1.0), 1),
+    in_place("pow_", lambda x: foreach.pow_(x, [2, 5]), 1),
+    in_place("maximum_", foreach.maximum_, 2),
+    in_place("lerp_ by arrays", foreach.lerp_, 3),
+]
+
+# These differ from sqrt_ and maximum_ only in the function that their kernel chooses. So the tests
+# that hold for every function leave them out, and foreach/test_functions.py makes their calls.
+UNARY = """
+    abs_ acos_ asin_ atan_ ceil_ cos_ cosh_ erf_ erfc_ exp_ expm1_ floor_ frac_ lgamma_ log_ log10_
+    log1p_ log2_ neg_ reciprocal_ round_ rsqrt_ sigmoid_ sign_ sin_ sinh_ tan_ tanh_ trunc_
+""".split()  # noqa: SIM905
+EXTREMES = ["minimum_", "clamp_min_", "clamp_max_"]
+ALIKE = [
+    *(in_place(name, getattr(foreach, name), 1) for name in UNARY),
+    *(in_place(name, getattr(foreach, name), 2) for name in EXTREMES),
 ]
 
 REAL, ANY, PARTNERS = "list of float[...]", "list of float/complex[...]", "list of tensors[...]"
@@ -38,14 +53,15 @@ CONTRACTS = {
     **dict.fromkeys(["norm", "total_norm"], Contract(tensors=ANY, ord="1 | 2 | inf")),
     **dict.fromkeys(["add_", "sub_"], Contract(tensors=ANY, other=OTHER, alpha="real")),
     "mul_": Contract(tensors=ANY, other=OTHER),
-    "div_": Contract(tensors=REAL, other=OTHER),
-    "lerp_": Contract(tensors=REAL, ends=PARTNERS, weight=NUMBERS),
+    **dict.fromkeys(["div_", "maximum_", *EXTREMES], Contract(tensors=REAL, other=OTHER)),
+    "pow_": Contract(tensors=REAL, exponent=OTHER),
+    "lerp_": Contract(tensors=REAL, ends=PARTNERS, weight=f"{NUMBERS} | {PARTNERS}"),
     **dict.fromkeys(
         ["addcmul_", "addcdiv_"], Contract(tensors=REAL, a=PARTNERS, b=PARTNERS, value=NUMBERS)
     ),
     "copy_": Contract("tensors[0].dtype.kind == sources[0].dtype.kind", tensors=ANY, sources=ANY),
     "zero_": Contract(tensors=ANY),
-    "sqrt_": Contract(tensors=REAL),
+    **dict.fromkeys(["sqrt_", *UNARY], Contract(tensors=REAL)),
     "clamp_": Contract(
         "(min, max) != (None, None)", tensors=REAL, min="None | real", max="None | real"
     ),
