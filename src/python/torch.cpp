@@ -20,11 +20,13 @@ struct Known {
   nb::handle data_ptr;
   nb::handle is_neg;
   nb::handle is_conj;
+  nb::handle grad_name;
   nb::handle is_meta_name;
   nb::handle requires_grad_name;
   nb::handle is_grad_enabled;
   const dlpack::ExchangeApi* exchange = nullptr;
   std::optional<TorchInternals> internals;
+  std::optional<TensorFields> fields;
 
   // rabbet._torch.tensors, and what each call needs of it.
   nb::handle support;
@@ -45,20 +47,6 @@ bool is_plain_tensor(nb::handle object) {
 /// A FakeTensor has no memory, and a DTensor's address is 0.
 bool owns_memory(nb::handle tensor) {
   return is_plain_tensor(tensor) || is_true(known.support.attr("owns_memory"), tensor);
-}
-
-/// Hints at each tensor, and then at a part that it points to.
-template <void (*prefetch_part)(nb::handle)>
-[[gnu::always_inline]] inline void prefetch_tensors(std::span<PyObject* const> objects) {
-  const auto is_plain = [](PyObject* object) {
-    return object != nullptr && is_plain_tensor(object);
-  };
-  for (PyObject* object : objects) {
-    if (is_plain(object)) TorchInternals::prefetch_tensor(object);
-  }
-  for (PyObject* object : objects) {
-    if (is_plain(object)) prefetch_part(object);
-  }
 }
 
 [[gnu::always_inline]] inline bool view_tensor(nb::handle object, dlpack::Tensor& tensor) {
@@ -98,6 +86,24 @@ Storage storage_of(nb::handle tensor) {
 bool is_lazy(nb::handle tensor, DType dtype) {
   return (known.internals ? known.internals->is_neg(tensor) : is_true(known.is_neg, tensor)) ||
          (detail::kComplexes.contains(dtype) && is_true(known.is_conj, tensor));
+}
+
+/// Asks PyTorch. The ref has null data unless DLPack describes the tensor as it is.
+detail::TensorRef ask_for_ref(nb::handle object) {
+  dlpack::Tensor tensor;
+  if (!view_tensor(object, tensor)) return {};
+  const auto dtype = dlpack::dtype_from(tensor.kind, tensor.bits);
+  const bool on_gpu = tensor.device_type == dlpack::kCuda;
+  const Storage storage = TorchInternals::storage(object);
+  if (!dtype || tensor.lanes != 1 || tensor.ndim > kMaxDims || tensor.byte_offset != 0 ||
+      tensor.strides == nullptr || (!on_gpu && tensor.device_type != dlpack::kCpu) ||
+      storage.address == 0 || bytes_reached(tensor, storage) > storage.bytes ||
+      is_lazy(object, *dtype)) {
+    return {};
+  }
+  return {tensor.data,    tensor.shape,
+          tensor.strides, on_gpu ? Device::cuda(tensor.device_id) : Device::cpu(),
+          tensor.ndim,    *dtype};
 }
 
 bool is_meta(nb::handle tensor) {
@@ -227,30 +233,49 @@ void read_tensor(const char* op, ArgName name, nb::handle object, TensorView& vi
 }
 
 void view_plain_tensors(std::span<PyObject* const> objects, detail::TensorRef* refs) {
-  std::fill_n(refs, objects.size(), detail::TensorRef{});
-  if (!known.internals) return;
-  prefetch_tensors<TorchInternals::prefetch_storage>(objects);
-  for (size_t i = 0; i < objects.size(); ++i) {
-    dlpack::Tensor tensor;
-    if (objects[i] == nullptr || !is_plain_tensor(objects[i]) || !view_tensor(objects[i], tensor))
-      continue;
-    const auto dtype = dlpack::dtype_from(tensor.kind, tensor.bits);
-    const bool on_gpu = tensor.device_type == dlpack::kCuda;
-    const Storage storage = TorchInternals::storage(objects[i]);
-    if (!dtype || tensor.lanes != 1 || tensor.ndim > kMaxDims || tensor.byte_offset != 0 ||
-        tensor.strides == nullptr || (!on_gpu && tensor.device_type != dlpack::kCpu) ||
-        storage.address == 0 || bytes_reached(tensor, storage) > storage.bytes ||
-        is_lazy(objects[i], *dtype)) {
-      continue;
+  const auto plain_at = [&](ptrdiff_t place) -> PyObject* {
+    if (static_cast<size_t>(place) >= objects.size() || objects[place] == nullptr) return nullptr;
+    return known.internals && is_plain_tensor(objects[place]) ? objects[place] : nullptr;
+  };
+  // Each tensor is asked for, and later its storage, some places before it is read.
+  constexpr ptrdiff_t kAhead = 8;
+  for (ptrdiff_t i = -2 * kAhead; i < std::ssize(objects); ++i) {
+    if (PyObject* later = plain_at(i + 2 * kAhead)) TorchInternals::prefetch_tensor(later);
+    if (PyObject* soon = plain_at(i + kAhead)) TorchInternals::prefetch_storage(soon);
+    if (i < 0) continue;
+    detail::TensorRef& ref = refs[i];
+    PyObject* object = plain_at(i);
+    if (object == nullptr) {
+      ref = {};
+    } else if (!known.fields || !known.fields->read(object, ref)) {
+      ref = ask_for_ref(object);
+      if (known.fields && ref.data != nullptr) known.fields->learn(object, ref);
     }
-    refs[i] = {tensor.data,    tensor.shape,
-               tensor.strides, on_gpu ? Device::cuda(tensor.device_id) : Device::cpu(),
-               tensor.ndim,    *dtype};
   }
 }
 
-void prefetch_grads(std::span<PyObject* const> objects) {
-  if (known.internals) prefetch_tensors<TorchInternals::prefetch_autograd>(objects);
+void find_grads(std::span<PyObject* const> tensors, nb::object* grads) {
+  // Each loop asks for one link of the chain from a tensor to its gradient, for all the tensors.
+  for (PyObject* tensor : tensors) {
+    if (known.internals && is_plain_tensor(tensor)) TorchInternals::prefetch_tensor(tensor);
+  }
+  for (PyObject* tensor : tensors) {
+    if (known.internals && is_plain_tensor(tensor)) TorchInternals::prefetch_autograd(tensor);
+  }
+  const auto place_of_grad = [](PyObject* tensor) -> PyObject* const* {
+    if (!known.fields || !is_plain_tensor(tensor)) return nullptr;
+    const auto* grad = TensorFields::grad_of(tensor);
+    return grad == nullptr ? nullptr : known.fields->python_object_of(grad);
+  };
+  for (PyObject* tensor : tensors) __builtin_prefetch(place_of_grad(tensor));
+  for (PyObject* tensor : tensors) {
+    if (PyObject* const* place = place_of_grad(tensor)) __builtin_prefetch(*place);
+  }
+  for (PyObject* tensor : tensors) {
+    PyObject* const* place = place_of_grad(tensor);
+    *grads++ = place != nullptr && *place != nullptr ? nb::borrow(*place)
+                                                     : nb::getattr(tensor, known.grad_name);
+  }
 }
 
 nb::object allocate_tensor(TensorView& view) {
@@ -293,13 +318,18 @@ int torch_needs(std::span<PyObject* const> arguments) {
   return needs.total();
 }
 
-bool use_torch_internals(bool wanted) {
+int use_torch_internals(int level) {
   known.internals.reset();
-  if (wanted) {
+  known.fields.reset();
+  if (level >= 1) {
     known.internals = TorchInternals::find(reinterpret_cast<const void*>(known.exchange->view),
                                            known.support.attr("probe")());
   }
-  return known.internals.has_value();
+  if (level >= 2 && known.internals) {
+    known.fields =
+        TensorFields::find(*known.internals, known.support.attr("private").attr("samples")());
+  }
+  return known.fields ? 2 : known.internals ? 1 : 0;
 }
 
 void register_torch(nb::handle torch, nb::handle support) {
@@ -318,6 +348,7 @@ void register_torch(nb::handle torch, nb::handle support) {
   known.data_ptr = keep(tensor.attr("data_ptr"));
   known.is_neg = keep(tensor.attr("is_neg"));
   known.is_conj = keep(tensor.attr("is_conj"));
+  known.grad_name = PyUnicode_InternFromString("grad");
   known.is_meta_name = PyUnicode_InternFromString("is_meta");
   known.requires_grad_name = PyUnicode_InternFromString("requires_grad");
   known.is_grad_enabled = keep(torch.attr("is_grad_enabled"));
@@ -332,7 +363,7 @@ void register_torch(nb::handle torch, nb::handle support) {
   known.jit_tracing = keep(hidden.attr("jit_tracing"));
   known.forward_mode_dict = keep(hidden.attr("forward_mode")[0]);
   known.forward_mode_key = keep(hidden.attr("forward_mode")[1]);
-  use_torch_internals(true);
+  use_torch_internals(2);
 
   // These come last, so that after a failure above no object counts as a tensor.
   known.parameter = keep(torch.attr("nn").attr("Parameter"));

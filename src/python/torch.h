@@ -24,8 +24,8 @@ void read_tensor(const char* op, ArgName name, nb::handle object, TensorView& vi
 /// gets a ref that lasts until it is changed. Anything else, and null, gets one with null data.
 void view_plain_tensors(std::span<PyObject* const> objects, detail::TensorRef* refs);
 
-/// A hint that the `.grad` of these objects is about to be read.
-void prefetch_grads(std::span<PyObject* const> objects);
+/// Gives the `.grad` of each object, which may be None.
+void find_grads(std::span<PyObject* const> tensors, nb::object* grads);
 
 nb::object allocate_tensor(TensorView& view);
 void* torch_stream(Device device);
@@ -45,9 +45,10 @@ inline constexpr int kNeedsGradient = 2;    ///< A tensor requires grad, and aut
 inline constexpr int kNeedsTangents = 4;    ///< Forward-mode differentiation is on.
 inline constexpr int kNeedsTransform = 8;   ///< The call is inside a transform of torch.func.
 
-/// Switches between the two ways to a tensor (see torch_private.h), so that tests cover both.
-/// Returns whether the direct one is in use.
-bool use_torch_internals(bool wanted);
+/// Limits the ways to a tensor (see torch_private.h), so that tests cover each: 0 is through
+/// Python, 1 adds PyTorch's C++ functions, and 2 the tensor's fields. Returns the level that is in
+/// use.
+int use_torch_internals(int level);
 
 /// Called once PyTorch has been imported. `support` is the module rabbet._torch.tensors.
 void register_torch(nb::handle torch, nb::handle support);

@@ -4,15 +4,18 @@
 // handle or retakes the GIL, which costs several times the answer. So the functions behind them are
 // looked up by their mangled names, which spell out their arguments. This needs no header and ties
 // the module to no version: where a name is missing or a probe fails, torch.cpp asks through
-// Python.
+// Python. For long lists even those calls are most of the time, so TensorFields reads the answers
+// from the tensors' memory.
 #pragma once
 
 #include <dlfcn.h>
 #include <nanobind/nanobind.h>
 
+#include <algorithm>
 #include <optional>
 #include <span>
 
+#include "core/multi_tensor.h"
 #include "python/dlpack.h"
 
 namespace rabbet::python {
@@ -84,27 +87,31 @@ class TorchInternals {
     for (const int word : kLineWords) prefetch_word(tensor, word);
   }
   [[gnu::always_inline]] static void prefetch_storage(nb::handle tensor) {
-    prefetch_part(tensor, kStorageWord);
+    prefetch_part(tensor, kStorageWord, kAddressWord, kBytesWord + 1);
   }
   [[gnu::always_inline]] static void prefetch_autograd(nb::handle tensor) {
-    prefetch_part(tensor, kAutogradWord);
+    prefetch_part(tensor, kAutogradWord, kGradWord, kGradWord);
   }
 
  private:
+  friend class TensorFields;
+
   /// at::Tensor, which is the first member of the Python object.
   struct Tensor {
     const uintptr_t* const* impl;
   };
 
-  // Places in c10::TensorImpl, in words. Only the storage's is relied on, and a probe confirms it;
-  // a mistake in another wastes a hint and no more.
-  static constexpr int kLineWords[] = {0, 8, 16, 22};
+  // Places in c10::TensorImpl, in words. Probes confirm the storage's and autograd's; a mistake in
+  // another wastes a hint and no more.
+  static constexpr int kLineWords[] = {2, 9, 16, 22};
   static constexpr int kStorageWord = 2;
   static constexpr int kAutogradWord = 3;
   static constexpr int kVersionWord = 5;
   // Places in c10::StorageImpl, which the probe confirms too.
   static constexpr int kAddressWord = 2;
   static constexpr int kBytesWord = 6;
+  // The place of the gradient in torch::autograd::AutogradMeta.
+  static constexpr int kGradWord = 5;
 
   static const Tensor& of(nb::handle tensor) {
     return *reinterpret_cast<const Tensor*>(tensor.ptr() + 1);
@@ -117,11 +124,12 @@ class TorchInternals {
   [[gnu::always_inline]] static void prefetch_word(nb::handle tensor, int word) {
     __builtin_prefetch(static_cast<const void*>(of(tensor).impl + word));
   }
-  [[gnu::always_inline]] static void prefetch_part(nb::handle tensor, int word) {
+  [[gnu::always_inline]] static void prefetch_part(nb::handle tensor, int word, int first,
+                                                   int last) {
     const uintptr_t* part = part_of(tensor, word);
     if (part == nullptr) return;
-    __builtin_prefetch(part + 2);
-    __builtin_prefetch(part + 7);
+    __builtin_prefetch(part + first);
+    __builtin_prefetch(part + last);
   }
 
   /// Each pointer is compared with what Python says of it before it is followed.
@@ -143,6 +151,155 @@ class TorchInternals {
   bool (*is_inference_)(const Tensor&) = nullptr;
   void (*bump_version_)(const Tensor&) = nullptr;
   bool (*requires_grad_)(const void* impl) = nullptr;
+};
+
+/// Reads tensors from their fields, without a call.
+///
+/// Two words of a tensor hold its dtype, device, layout and every flag that changes what its memory
+/// means. They are never decoded here. The first tensor of each kind, which is each value of the
+/// two words, is read through PyTorch, and the answers that follow from the kind are kept. The
+/// address, the sizes and the storage's length are read anew from every tensor.
+class TensorFields {
+  using Internals = TorchInternals;
+
+ public:
+  /// `samples` are those of rabbet._torch.private.samples(). Each field that is used is compared
+  /// with what PyTorch says of them.
+  static std::optional<TensorFields> find(const Internals& internals, nb::handle samples) {
+    if (samples.is_none()) return {};
+    const nb::object view = samples["view"];
+    dlpack::Tensor seen;
+    internals.view(view, &seen);
+    TensorFields fields;
+    fields.sizes_word_ = seen.shape - reinterpret_cast<const int64_t*>(Internals::of(view).impl);
+    // The fields before the sizes differ by a word or so between versions.
+    if (fields.sizes_word_ < 8 || fields.sizes_word_ > 10) return {};
+
+    const auto differs = [&](const char* name) {
+      return fields.kind_of(samples[name]) != fields.kind_of(view);
+    };
+    const int64_t* sizes = fields.sizes_of(view);
+    const uintptr_t* autograd = Internals::part_of(samples["with_grad"], Internals::kAutogradWord);
+    const nb::object grad = samples["with_grad"].attr("grad");
+    const bool as_expected =
+        sizes[kAxes] == seen.ndim && sizes + kStrides == seen.strides &&
+        sizes[kOffset] == nb::cast<int64_t>(view.attr("storage_offset")()) &&
+        sizes[kPythonObject] == reinterpret_cast<intptr_t>(view.ptr()) && differs("other_dtype") &&
+        differs("negated") && has_plain_storage(view) &&
+        !has_plain_storage(samples["lazy_clone"]) && autograd != nullptr &&
+        autograd[Internals::kGradWord] == reinterpret_cast<uintptr_t>(Internals::address_of(grad));
+    return as_expected ? std::optional(fields) : std::nullopt;
+  }
+
+  /// Returns false for a tensor of a new kind, and for one that PyTorch must see or that is wrong.
+  [[gnu::always_inline]] bool read(nb::handle tensor, detail::TensorRef& ref) const {
+    const Learned& learned = learned_[place_of(kind_of(tensor))];
+    const int64_t* sizes = sizes_of(tensor);
+    if (learned.element_bytes == 0 || sizes[kAxes] > kStrides || !has_plain_storage(tensor)) {
+      return false;
+    }
+    int64_t last = sizes[kOffset];
+    for (int axis = 0; axis < sizes[kAxes]; ++axis) {
+      last += (sizes[axis] - 1) * sizes[kStrides + axis];
+    }
+    const Storage storage = Internals::storage(tensor);
+    if (storage.address == 0 || (last + 1) * learned.element_bytes > storage.bytes) return false;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): a storage's address is kept as a number
+    auto* start = reinterpret_cast<char*>(storage.address);
+    // Assigned as a whole, the ref would pass through the stack in pieces that stall the loads.
+    ref.data = start + sizes[kOffset] * learned.element_bytes;
+    ref.shape = sizes;
+    ref.strides = sizes + kStrides;
+    ref.device = learned.device;
+    ref.ndim = static_cast<int>(sizes[kAxes]);
+    ref.dtype = learned.dtype;
+    return true;
+  }
+
+  /// `ref` is what PyTorch says of a tensor whose memory means just that.
+  void learn(nb::handle tensor, const detail::TensorRef& ref) {
+    const Kind kind = kind_of(tensor);
+    const auto gpu = static_cast<int8_t>(kind.first >> kDeviceIndexBit);
+    if (ref.shape != sizes_of(tensor) || (ref.device.is_cuda() && gpu != ref.device.index) ||
+        learned_[place_of(kind)].element_bytes != 0) {
+      return;
+    }
+    // Half of the table stays empty, so that every search in it ends soon.
+    if (++learned_count_ > kPlaces / 2) {
+      std::ranges::fill(learned_, Learned{});
+      learned_count_ = 1;
+    }
+    Learned& learned = learned_[place_of(kind)];
+    learned = {kind, ref.device, ref.dtype, static_cast<uint8_t>(size_of(ref.dtype))};
+    detail::TensorRef again;
+    if (!read(tensor, again) || again.data != ref.data || again.strides != ref.strides) {
+      learned = {};
+      --learned_count_;
+    }
+  }
+
+  /// The C++ tensor that is `tensor.grad`, or null. Without a gradient it may also be a placeholder
+  /// that has no Python object.
+  [[gnu::always_inline]] static const void* grad_of(nb::handle tensor) {
+    const uintptr_t* autograd = Internals::part_of(tensor, Internals::kAutogradWord);
+    if (autograd == nullptr) return nullptr;
+    return reinterpret_cast<const void* const*>(autograd)[Internals::kGradWord];
+  }
+
+  /// Where a C++ tensor keeps its Python object. That is null until Python first asks for it, and
+  /// from then on lives as long as anything else holds the tensor.
+  [[nodiscard]] PyObject* const* python_object_of(const void* impl) const {
+    return static_cast<PyObject* const*>(impl) + sizes_word_ + kPythonObject;
+  }
+
+ private:
+  // Places in c10::TensorImpl, in words from the first size. Up to five sizes are kept there.
+  static constexpr int kPythonObject = -2;
+  static constexpr int kAxes = -1;
+  static constexpr int kStrides = 5;
+  static constexpr int kOffset = 10;
+  static constexpr int kKind = 12;
+  static constexpr int kDeviceIndexBit = 24;
+
+  static constexpr int kPlaceBits = 7;
+  static constexpr int kPlaces = 1 << kPlaceBits;
+
+  using Kind = std::pair<uint64_t, uint64_t>;
+
+  struct Learned {
+    Kind kind;
+    Device device;
+    DType dtype = DType::kFloat32;
+    uint8_t element_bytes = 0;  ///< It is 0 in an empty place.
+  };
+
+  [[nodiscard]] const int64_t* sizes_of(nb::handle tensor) const {
+    return reinterpret_cast<const int64_t*>(Internals::of(tensor).impl) + sizes_word_;
+  }
+
+  [[nodiscard]] Kind kind_of(nb::handle tensor) const {
+    return {sizes_of(tensor)[kKind], sizes_of(tensor)[kKind + 1]};
+  }
+
+  /// The kind's place in the table, or else the empty one that it would take.
+  [[nodiscard]] size_t place_of(Kind kind) const {
+    size_t place = (kind.first ^ kind.second) * detail::kGoldenRatio >> (64 - kPlaceBits);
+    while (learned_[place].kind != kind && learned_[place].element_bytes != 0) {
+      place = (place + 1) % kPlaces;
+    }
+    return place;
+  }
+
+  /// Seven flags follow a storage's length. The second says that it can be resized. Any other asks
+  /// for something before its address is used, such as the copy that a lazy clone has put off.
+  static bool has_plain_storage(nb::handle tensor) {
+    const uintptr_t* storage = Internals::part_of(tensor, Internals::kStorageWord);
+    return storage != nullptr && (storage[Internals::kBytesWord + 1] & 0x00ffffffffff00ff) == 0;
+  }
+
+  ptrdiff_t sizes_word_ = 0;
+  int learned_count_ = 0;
+  Learned learned_[kPlaces];
 };
 
 }  // namespace rabbet::python

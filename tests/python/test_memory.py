@@ -16,14 +16,14 @@ from rabbet import _C, bits, foreach, sparse
 BUSY = 200_000_000  # Cycles of the GPU's clock: about a tenth of a second.
 
 
-@pytest.fixture(params=[True, False], ids=["direct", "through Python"])
-def _either_way(request):
+@pytest.fixture(params=[2, 1, 0], ids=["fields", "functions", "Python"])
+def _each_way(request):
     _C.use_torch_internals(request.param)
     yield
-    _C.use_torch_internals(True)
+    _C.use_torch_internals(2)
 
 
-@pytest.mark.usefixtures("_either_way")
+@pytest.mark.usefixtures("_each_way")
 @pytest.mark.parametrize("call", calls.EVERY, ids=lambda call: call.name)
 def test_a_view_past_the_end_of_its_storage_is_refused(torch_device, call):
     # The other calls hand their arrays to PyTorch first, which would crash on them.
@@ -37,7 +37,7 @@ def test_a_view_past_the_end_of_its_storage_is_refused(torch_device, call):
                 call(*tensors)
 
 
-@pytest.mark.usefixtures("_either_way")
+@pytest.mark.usefixtures("_each_way")
 def test_a_freed_parameter_is_not_stepped_and_an_empty_view_is_fine():
     param = torch.nn.Parameter(torch.ones(8))
     param.grad, empty, later = torch.ones(8), param.detach()[4:4], param.detach()[4:]

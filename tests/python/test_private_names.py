@@ -31,7 +31,7 @@ def test_each_has_a_stand_in(torch_device):
         from rabbet._torch import private
         assert private.empty_on_cpu is private.empty_on_gpu is None
         assert private.dispatch_modes is private.jit_tracing is private.functorch_transform
-        rabbet._C.use_torch_internals(False)
+        rabbet._C.use_torch_internals(0)
 
         x = torch.rand(3, 4, 4, dtype=torch.float64, device="{torch_device.device}")
         assert torch.autograd.gradcheck(rabbet.mhc.sinkhorn, x.clone().requires_grad_())

@@ -59,6 +59,28 @@ forward_mode = vars(torch.autograd.forward_ad), "_current_level"
 """Where C++ finds a number that is negative unless forward-mode differentiation is on."""
 
 
+def samples() -> dict[str, Tensor] | None:
+    """Tensors on which C++ checks its idea of their fields. With None it does not read those."""
+    if dispatch_modes() or functorch_transform() is not None:
+        return None
+    try:
+        with torch.inference_mode(False):
+            view, other_dtype, with_grad = (
+                torch.empty(5, 9, dtype=dtype, device="cpu")[2:, 5:]
+                for dtype in (torch.float32, torch.int32, torch.float32)
+            )
+            with_grad.grad = view
+            return {
+                "view": view,
+                "other_dtype": other_dtype,
+                "with_grad": with_grad,
+                "negated": torch._neg_view(view),
+                "lazy_clone": torch._lazy_clone(torch.empty(1, device="cpu")),
+            }
+    except (AttributeError, RuntimeError):
+        return None
+
+
 def may_have_tangents() -> bool:
     return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
 

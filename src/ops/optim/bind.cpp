@@ -163,7 +163,7 @@ class OptimizerStep {
   /// A row here is the parameter, its gradient, and one tensor for each of its group's keys.
   static constexpr size_t kMostTensors = kMaxLists + 1;
   /// This many parameters' tensors are found together, so that their cache misses overlap.
-  static constexpr size_t kBlock = 16;
+  static constexpr size_t kBlock = 32;
 
   struct Group {
     GroupStep step;
@@ -237,18 +237,27 @@ class OptimizerStep {
     const std::span params(block, count);
     borrow_items(group.params, next_param_, params);
     const size_t width = group.width();
-    prefetch_grads(params);
     nb::object own[kBlock];
     for (size_t i = 0; i < count; ++i) own[i] = cursor_.next_if(params[i]);
+    nb::object grads[kBlock];
+    find_grads(params, grads);
     for (size_t i = 0; i < count; ++i) {
-      nb::object grad = nb::getattr(params[i], grad_name_);
-      if (grad.is_none()) continue;
+      if (grads[i].is_none()) continue;
       if (!own[i].is_valid() && !group.keys.empty()) own[i] = lookup(state_, params[i]);
       PyObject** row = tensors_ + row_count_ * width;
       row[0] = params[i];
-      row[1] = held(std::move(grad));
-      for (size_t k = 2; k < width; ++k) row[k] = held(lookup(own[i], group.keys[k - 2]));
+      row[1] = held(std::move(grads[i]));
+      std::swap(own[row_count_], own[i]);
       indices_[row_count_++] = group.first_index + static_cast<int64_t>(next_param_ + i);
+    }
+    // One key at a time, the misses in many dicts overlap, and so do those on their tensors.
+    for (size_t k = 2; k < width; ++k) {
+      for (size_t row = 0; row < row_count_; ++row) {
+        __builtin_prefetch(tensors_[row * width + k] = peek(own[row], group.keys[k - 2]));
+      }
+    }
+    for (size_t row = 0; row < row_count_; ++row) {
+      for (size_t k = 2; k < width; ++k) held(nb::borrow(tensors_[row * width + k]));
     }
     next_param_ += count;
     view_plain_tensors(std::span(tensors_, row_count_ * width), refs_);
@@ -266,11 +275,7 @@ class OptimizerStep {
     if (!group.step.plan().add_if_regular(index_, row)) return false;
     call_.note_tensor(refs[0].device);
     call_.note_written({"params", index_}, param);
-    if (clips_) {
-      ListPlan& norm = norm_on(refs[1].device, 0);
-      // The gradient of a regular row is itself a regular row, so this cannot return false.
-      (void)norm.add_if_regular(norm.size(), {{&refs[1]}});
-    }
+    if (clips_) norm_on(refs[1].device, 0).add_partner_of(group.step.plan(), 1, refs[1].dtype);
     return true;
   }
 
@@ -322,7 +327,6 @@ class OptimizerStep {
   nb::object state_;
   StateCursor cursor_;
   nb::object dtensor_type_;
-  Any grad_name_ = interned("grad");
   bool clips_ = false;
   size_t total_count_ = 0;
   std::deque<Group> groups_;

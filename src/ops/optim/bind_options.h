@@ -22,13 +22,17 @@ inline Any interned(const char* literal) {
   return string;
 }
 
-/// dict[key], or an invalid object if there is no such dict, or it has nothing or None there.
-inline nb::object lookup(Any dict, Any key) {
-  if (!dict.is_valid() || !PyDict_Check(dict.ptr())) return {};
+/// dict[key], borrowed, or null if there is no such dict, or it has nothing or None there.
+inline PyObject* peek(Any dict, Any key) {
+  if (!dict.is_valid() || !(PyDict_CheckExact(dict.ptr()) || PyDict_Check(dict.ptr())))
+    return nullptr;
   PyObject* item = PyDict_GetItemWithError(dict.ptr(), key.ptr());
   if (item == nullptr && PyErr_Occurred() != nullptr) throw nb::python_error();
-  return item == Py_None ? nb::object() : nb::borrow(item);
+  return item == Py_None ? nullptr : item;
 }
+
+/// The same as a new reference, which is invalid in place of null.
+inline nb::object lookup(Any dict, Any key) { return nb::borrow(peek(dict, key)); }
 
 /// A parameter group, as a rule's read() sees it.
 struct GroupOptions {
