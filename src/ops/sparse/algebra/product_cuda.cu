@@ -1,4 +1,4 @@
-// A @ x on the GPU, a tile of BsrProductPlan at a time, and its gradient for A's values.
+// A @ x on the GPU, a tile of BsrProductPlan at a time.
 //
 // cut      Finds the row in which each tile starts.
 // staged   For small blocks and few columns of x. A thread block copies its tile's values and
@@ -6,12 +6,12 @@
 //          multiplies one line of a block by x, and teams add up each row's products.
 //          The next tile's copy runs meanwhile.
 // wide     For 1 x 1 blocks and many columns of x. A team walks a whole tile, and each of its
-//          threads sums 16 bytes of every row of the result.
+//          threads sums 16 bytes of every row of the result, or one element if the rows are odd.
 // direct   For the rest: a team walks a row's blocks, for a few elements of the result.
 // join     Adds up, in order, the fragments of the rows that several tiles share.
 #include "cuda/scalar.cuh"
 #include "ops/sparse/algebra/kernels.h"
-#include "ops/sparse/warp.cuh"
+#include "ops/sparse/staging.cuh"
 
 namespace rabbet::detail::gpu {
 namespace {
@@ -96,41 +96,6 @@ struct Tile {
   }
 };
 
-template <class T>
-__device__ __forceinline__ void start_element_copy(T* to, const T* from) {
-  if constexpr (sizeof(T) < 4) {
-    *to = *from;
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(
-                     static_cast<uint32_t>(__cvta_generic_to_shared(to))),
-                 "l"(from), "n"(sizeof(T))
-                 : "memory");
-  }
-}
-
-/// Starts a thread block's copy into `shared`, and returns where the first element will be. The
-/// matrix is read once, so it leaves L2 before x and a solver's vectors do.
-template <class T>
-__device__ __forceinline__ const T* start_copy(char* shared, const T* from, int count) {
-  constexpr int kChunk = 16 / sizeof(T);
-  const int skew = reinterpret_cast<uintptr_t>(from) % 16 / sizeof(T);
-  T* to = reinterpret_cast<T*>(shared) + skew;
-  const int head = smaller((kChunk - skew) % kChunk, count);
-  const int tail = count - (count - head) % kChunk;
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-#pragma unroll 1
-  for (int i = head + threadIdx.x * kChunk; i < tail; i += kThreads * kChunk) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(
-                     static_cast<uint32_t>(__cvta_generic_to_shared(to + i))),
-                 "l"(from + i), "l"(policy)
-                 : "memory");
-  }
-  const int edge = threadIdx.x < head ? threadIdx.x : tail + threadIdx.x - head;
-  if (edge < count) start_element_copy(to + edge, from + edge);
-  return to;
-}
-
 /// products[i] = line i of the values times its part of x, whose elements are `width` apart.
 template <class T, class S, int kSide>
 __device__ __forceinline__ void multiply_lines(const T* values, const int32_t* columns, int lines,
@@ -203,7 +168,7 @@ __global__ void __launch_bounds__(kThreads, kSide == 0 || sizeof(T) == 8 ? 4 : 5
     // Each sum gets as large a team of threads as the thread block can spare.
     const int team_shift = smaller(larger(__clz(sums - 1) - __clz(kThreads - 1), 0), 5);
     const int team = 1 << team_shift;
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    wait_for_copies();
 
     for (int column = 0; column < width; ++column) {
       __syncthreads();
@@ -238,11 +203,10 @@ __global__ void __launch_bounds__(kThreads, kSide == 0 || sizeof(T) == 8 ? 4 : 5
   }
 }
 
-/// The rows of x and of the result must be multiples of 16 bytes, and aligned so.
-template <class T, class S>
+/// The rows of x and of the result must be multiples of kVector elements, and aligned so.
+template <class T, class S, int kVector>
 __global__ void __launch_bounds__(kThreads, 4)
     wide_kernel(const __grid_constant__ BsrProductProblem problem) {
-  constexpr int kVector = 16 / sizeof(T);
   constexpr int kBatch = 4;
   using Vector = Pack<T, kVector>;
   const Bsr& matrix = problem.matrix;
@@ -291,12 +255,13 @@ __global__ void __launch_bounds__(kThreads, 4)
 template <class T, class S>
 bool launch_wide(const BsrProductProblem& problem, const Queue& queue) {
   if constexpr (!std::is_integral_v<T> && std::is_same_v<S, Sum<T>>) {
-    const int64_t row_bytes = problem.width * sizeof(T);
-    if (problem.matrix.block_rows * problem.matrix.block_cols == 1 && row_bytes % 16 == 0 &&
-        is_aligned(problem.x, 16) && is_aligned(problem.out, 16)) {
-      launch(wide_kernel<T, S>,
-             {ceil_div(problem.plan.most_tiles * (row_bytes / 16), kThreads), kThreads},
-             queue.stream, problem);
+    if (problem.matrix.block_rows * problem.matrix.block_cols == 1) {
+      constexpr int kVector = 16 / sizeof(T);
+      const bool has_vectors =
+          problem.width % kVector == 0 && is_aligned(problem.x, 16) && is_aligned(problem.out, 16);
+      const int64_t team = has_vectors ? problem.width / kVector : problem.width;
+      launch(has_vectors ? wide_kernel<T, S, kVector> : wide_kernel<T, S, 1>,
+             {ceil_div(problem.plan.most_tiles * team, kThreads), kThreads}, queue.stream, problem);
       return true;
     }
   }
@@ -400,37 +365,6 @@ __global__ void __launch_bounds__(kThreads, 4)
   if (has_head) static_cast<Out*>(problem.out)[row * elements + element] = static_cast<Out>(sum);
 }
 
-/// `team` neighbouring threads own an element of out, and share the columns of left and right.
-template <class T>
-__global__ void __launch_bounds__(kThreads, 4) outer_blocks_kernel(OuterProblem problem, int team) {
-  const Bsr& matrix = problem.matrix;
-  const int32_t size = matrix.block_rows * matrix.block_cols;
-  const int64_t stored = int64_t{matrix.offsets[matrix.grid_rows]} * size;
-  const int64_t elements = problem.out_room * size;
-  const int teams = kThreads / team;
-  const int member = threadIdx.x % team;
-  for (int64_t base = int64_t{blockIdx.x} * teams; base < elements; base += gridDim.x * teams) {
-    const int64_t i = base + threadIdx.x / team;
-    Sum<T> sum = 0;
-    if (i < stored) {
-      const auto [block, element] = divide(i, size);
-      const auto [r, c] = divide<int32_t>(element, matrix.block_cols);
-      const T* left = static_cast<const T*>(problem.left) +
-                      (problem.rows[block] * matrix.block_rows + r) * problem.width;
-      const T* right = static_cast<const T*>(problem.right) +
-                       (matrix.columns[block] * matrix.block_cols + c) * problem.width;
-#pragma unroll 1
-      for (int64_t j = member; j < problem.width; j += team) {
-        sum += static_cast<Sum<T>>(left[j]) * static_cast<Sum<T>>(right[j]);
-      }
-    }
-    sum = sum_over_team(sum, team);
-    if (i < elements && member == 0) {
-      static_cast<T*>(problem.out)[i] = static_cast<T>(problem.negates ? -sum : sum);
-    }
-  }
-}
-
 template <class T, class S>
 auto staged_kernel_for(const BsrProductProblem& problem) {
   const Bsr& matrix = problem.matrix;
@@ -491,15 +425,6 @@ void multiply(const BsrProductProblem& problem, const Queue& queue) {
   }
   visit(ValueTypes{}, problem.matrix.dtype,
         [&]<class T>(T) { multiply_in<T, Sum<T>>(problem, queue); });
-}
-
-void outer_blocks(const OuterProblem& problem, const Queue& queue) {
-  const int team = team_for(problem.width / 2);
-  const int64_t elements = problem.out_room * problem.matrix.block_rows * problem.matrix.block_cols;
-  visit(FloatTypes{}, problem.matrix.dtype, [&]<class T>(T) {
-    launch(outer_blocks_kernel<T>, looping_grid(elements * team, queue), queue.stream, problem,
-           team);
-  });
 }
 
 }  // namespace rabbet::detail::gpu
