@@ -194,7 +194,8 @@ void find_columns(const ProductProblem& problem, const Queue& queue) {
          queue.stream, problem, team);
 }
 
-void add_rows(const ProductProblem& problem, const Queue& queue) {
+void make_rows(const ProductProblem& problem, const Queue& queue) {
+  gpu::find_columns(problem, queue);
   const int team = larger(team_for_rows_of(problem.b, problem.b.block_cols), 4);
   visit(WideTypes{}, problem.a.dtype, [&]<class T>(T) {
     launch(add_rows_kernel<T>, {ceil_div(problem.a.grid_rows * team, kThreads), kThreads},

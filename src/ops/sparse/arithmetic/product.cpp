@@ -5,6 +5,24 @@
 #include "ops/sparse/running_sums.h"
 #include "rabbet/sparse_algebra.h"
 
+namespace rabbet::detail {
+
+void find_columns(const ProductProblem& problem, const Queue& queue) {
+  if constexpr (kBuiltForCuda) {
+    if (queue.caps.cuda) return gpu::find_columns(problem, queue);
+  }
+  host::find_columns(problem);
+}
+
+int64_t count_columns(const ProductProblem& problem, int32_t* scratch, const Queue& queue) {
+  const int64_t rows = problem.a.grid_rows;
+  find_columns(problem, queue);
+  running_sums(queue, problem.offsets, rows + 1, scratch);
+  return read_back(queue, problem.offsets + rows, 1)[0];
+}
+
+}  // namespace rabbet::detail
+
 namespace rabbet::sparse {
 namespace {
 
@@ -91,18 +109,11 @@ void run_dots(DotProblem problem, int32_t* rows, int64_t out_room, const Queue& 
   });
 }
 
-void find_columns(const ProductProblem& problem, const Queue& queue) {
+void make_rows(const ProductProblem& problem, const Queue& queue) {
   if constexpr (kBuiltForCuda) {
-    if (queue.caps.cuda) return gpu::find_columns(problem, queue);
+    if (queue.caps.cuda) return gpu::make_rows(problem, queue);
   }
-  host::find_columns(problem);
-}
-
-void add_rows(const ProductProblem& problem, const Queue& queue) {
-  if constexpr (kBuiltForCuda) {
-    if (queue.caps.cuda) return gpu::add_rows(problem, queue);
-  }
-  host::add_rows(problem);
+  host::make_rows(problem);
 }
 
 size_t size_or_count(const CountProductArgs& args, const Context* ctx, int64_t& count) {
@@ -115,9 +126,7 @@ size_t size_or_count(const CountProductArgs& args, const Context* ctx, int64_t& 
   problem.offsets = index_output(frame, args.offsets);
   auto* scratch = frame.take<int32_t>(running_sums_scratch(rows + 1));
   return frame.run([&](const Queue& queue) {
-    find_columns(problem, queue);
-    running_sums(queue, problem.offsets, rows + 1, scratch);
-    count = read_back(queue, problem.offsets + rows, 1)[0];
+    count = count_columns(problem, scratch, queue);
     if (count == INT32_MAX) {
       throw ValueError(kOp, "the product has 2^31 - 1 blocks or more; expected fewer.");
     }
@@ -142,8 +151,11 @@ size_t size_or_run(const ProductArgs& args, const Context* ctx) {
   auto* rows = frame.take<int32_t>(of_b ? room : 0);
   return frame.run([&](const Queue& queue) {
     if (room == 0) return;
-    find_columns(problem, queue);
-    if (is_wide) add_rows(problem, queue);
+    if (is_wide) {
+      make_rows(problem, queue);
+    } else {
+      find_columns(problem, queue);
+    }
     if (!of_b) return;
     const Bsr out{a.grid_rows, b.grid_cols, room,         problem.offsets, problem.columns,
                   nullptr,     a.dtype,     a.block_rows, b.block_cols};

@@ -106,15 +106,23 @@ struct DotProducts : DotProblem {
   }
 };
 
+// These two find the product's structure alone, so a's rows may have their columns in any order and
+// with repeats.
+
+/// Fills in the offsets and returns the last. Waits for the device. `scratch` is for running_sums.
+int64_t count_columns(const ProductProblem& problem, int32_t* scratch, const Queue& queue);
+void find_columns(const ProductProblem& problem, const Queue& queue);
+
 // Without `columns`, find_columns stores each row's number of blocks in `offsets`, and a 0 after
-// them. add_rows takes only WideTypes, and on a GPU leaves out the long rows.
+// them. make_rows finds the columns and the values. It takes only WideTypes, and on a GPU leaves
+// out the values of the long rows.
 namespace host {
 void find_columns(const ProductProblem& problem);
-void add_rows(const ProductProblem& problem);
+void make_rows(const ProductProblem& problem);
 }  // namespace host
 namespace gpu {
 void find_columns(const ProductProblem& problem, const Queue& queue);
-void add_rows(const ProductProblem& problem, const Queue& queue);
+void make_rows(const ProductProblem& problem, const Queue& queue);
 }  // namespace gpu
 
 }  // namespace rabbet::detail
