@@ -68,7 +68,9 @@ def pyamg_solve(matrix: sparse.BsrMatrix, free: Any, modes: torch.Tensor | None)
     return few_runs(solve)
 
 
-def solves(machine: Machine, counts: tuple[int, int, int], *, elastic: bool) -> Iterator[Result]:
+def solves(
+    machine: Machine, counts: tuple[int, int, int], *, elastic: bool, with_jacobi: bool = True
+) -> Iterator[Result]:
     cells, points = box(counts, machine.device)
     matrix = stiffness(cells, len(points), elastic=elastic)
     fixed = (points[:, 0] == 0).repeat_interleave(matrix.block_shape[0])
@@ -82,16 +84,16 @@ def solves(machine: Machine, counts: tuple[int, int, int], *, elastic: bool) -> 
         return sparse.cg(matrix, b, fixed=fixed, rtol=RTOL, preconditioner=preconditioner)
 
     multigrid = build()
-    ours, jacobi = solve(multigrid), solve("block_jacobi")
+    ours = solve(multigrid)
     assert ours.converged
-    assert (ours.x - jacobi.x).norm() < 1e-6 * ours.x.norm()
-    peers = {"block Jacobi": few_runs(lambda: solve("block_jacobi"))}
+    steps, peers = f"{ours.iterations} steps", {}
+    if with_jacobi:
+        jacobi = solve("block_jacobi")
+        assert (ours.x - jacobi.x).norm() < 1e-6 * ours.x.norm()
+        steps += f" for {jacobi.iterations:,}"
+        peers["block Jacobi"] = few_runs(lambda: solve("block_jacobi"))
     name = f"{'elasticity' if elastic else 'Poisson'}, {' x '.join(map(str, counts))}"
-    yield Result(
-        f"`cg` with multigrid, {name}: {ours.iterations} steps for {jacobi.iterations:,}",
-        few_runs(lambda: solve(multigrid)),
-        peers,
-    )
+    yield Result(f"`cg` with multigrid, {name}: {steps}", few_runs(lambda: solve(multigrid)), peers)
     if not machine.on_gpu:
         peers = {**peers, "PyAMG": pyamg_solve(matrix, ~fixed.numpy(), modes)}
     yield Result("the same, with the set-up", few_runs(lambda: solve(build())), peers)
@@ -133,6 +135,9 @@ def results(machine: Machine) -> Iterator[Result]:
     yield from many_columns(machine, 10**6 if machine.on_gpu else 20_000)
     if machine.on_gpu:
         yield from solves(machine, (64, 64, 64), elastic=True)
+        # Block Jacobi takes seconds for each solve of this size.
+        if torch.cuda.mem_get_info()[0] > 30e9:
+            yield from solves(machine, (128, 128, 128), elastic=True, with_jacobi=False)
         yield from solves(machine, (320, 32, 32), elastic=True)
         yield from solves(machine, (128, 128, 128), elastic=False)
     else:

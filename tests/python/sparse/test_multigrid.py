@@ -129,6 +129,28 @@ def test_a_graph_that_is_no_mesh_gets_no_dense_level(torch_device, rng, has_hubs
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("side", [1, 2, 3, 6, 8, 9])
+def test_any_blocks_and_a_run_of_long_rows(torch_device, rng, side, dtype):
+    # The long rows have more blocks than a kernel takes at once.
+    clique = 201 * np.eye(200) - np.ones((200, 200))
+    scalars = scipy.sparse.block_diag([tridiagonal(3000, 2.01), clique, tridiagonal(999, 2.01)])
+    factor = np.eye(side) + 0.1 * rng.normal(size=(side, side))
+    rows, cols = map(torch_device.put, scalars.coords)
+    blocks = torch_device.put(scalars.data[:, None, None] * (factor @ factor.T), dtype)
+    matrix = sparse.from_triplets(rows, cols, blocks, scalars.shape)
+    b = rng.normal(size=matrix.shape[0])
+    assert steps_of(torch_device, matrix, b=b, rtol=1e-4) <= 10
+
+
+def test_an_ill_conditioned_matrix_keeps_its_precision(torch_device, rng):
+    # With levels in float16, this takes over 50 steps.
+    springs = rng.uniform(1, 2, 100_001)
+    diagonals = [-springs[1:-1], springs[:-1] + springs[1:], -springs[1:-1]]
+    matrix = matrix_of(torch_device, scipy.sparse.diags_array(diagonals, offsets=[-1, 0, 1]))
+    assert steps_of(torch_device, matrix, rtol=1e-4) <= 40
+
+
 def test_empty_and_all_fixed(framework):
     for size in (0, 300):
         matrix = sparse.from_diagonal(framework.put(np.ones(size)))
@@ -268,12 +290,25 @@ def test_a_graph_keeps_the_levels_that_it_recorded(gpu):
     assert torch.equal(z, expected)
 
 
-def test_the_levels_take_little_memory(gpu):
-    matrix, fixed, points = elasticity(gpu, (24,) * 3)
-    options = {"fixed": gpu.put(fixed), "modes": sparse.rigid_modes(gpu.put(points))}
-    own = matrix.values.nbytes + 4 * matrix.nnzb
-    before = torch.cuda.memory_allocated()
-    multigrid = sparse.Multigrid(matrix, **options)
-    assert torch.cuda.memory_allocated() - before <= 1.5 * own
-    del multigrid
-    assert torch.cuda.memory_allocated() == before
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_levels_take_little_memory(torch_device, dtype):
+    matrix, fixed, points = elasticity(torch_device, (20,) * 3, dtype=dtype)
+    modes = sparse.rigid_modes(torch_device.put(points, dtype))
+    fixed = torch_device.put(fixed)
+    own = matrix.nnzb * (9 * modes.itemsize + 4)
+
+    def in_use():
+        # On the CPU the levels are NumPy's arrays, which tracemalloc sees.
+        return (
+            torch.cuda.memory_allocated() if modes.is_cuda else tracemalloc.get_traced_memory()[0]
+        )
+
+    tracemalloc.start()
+    try:
+        before = in_use()
+        multigrid = sparse.Multigrid(matrix, fixed=fixed, modes=modes)
+        assert 0.5 * own < in_use() - before <= 1.5 * own
+        del multigrid
+        assert in_use() - before <= (0 if modes.is_cuda else 0.01 * own)
+    finally:
+        tracemalloc.stop()

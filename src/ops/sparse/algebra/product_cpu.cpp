@@ -91,27 +91,6 @@ RABBET_HOST_DEVICE Sum<T> dot(const T* a, const T* b, int64_t length) {
   return sum;
 }
 
-/// Calls body(begin, end) on ranges of rows that hold about equal work, however it is spread.
-void for_rows(const Bsr& matrix, int64_t width, FunctionRef<void(int64_t, int64_t)> body) {
-  // Rows and blocks count alike; a row belongs to the range that holds its first item.
-  const auto first_row_from = [&](int64_t item) {
-    int64_t low = 0;
-    for (int64_t high = matrix.grid_rows; low < high;) {
-      const int64_t middle = (low + high) / 2;
-      if (middle + matrix.offsets[middle] < item) {
-        low = middle + 1;
-      } else {
-        high = middle;
-      }
-    }
-    return low;
-  };
-  parallel_for(
-      matrix.grid_rows + matrix.offsets[matrix.grid_rows],
-      ceil_div(ceil_div(kGrainElements, matrix.block_rows * matrix.block_cols), width),
-      [&](int64_t begin, int64_t end) { body(first_row_from(begin), first_row_from(end)); });
-}
-
 }  // namespace
 
 void multiply(const BsrProductProblem& problem, const Queue& /*queue*/) {

@@ -4,7 +4,9 @@
 // could be added. Each takes its neighbours, and the nodes that are left join a neighbour's.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <span>
 
 #include "ops/sparse/for_each.h"
 
@@ -27,7 +29,8 @@ struct MeasureStrength {
     const int64_t column = matrix.columns[block];
     const float* values = static_cast<const float*>(matrix.values) + block * side * side;
     double sum = 0;
-    for (int64_t r = 0; r < side; ++r) {
+    if (side * mode_count == 1) sum = -modes[row] * modes[column] * values[0];
+    for (int64_t r = 0; r < side && side * mode_count > 1; ++r) {
       const double* left = modes + (row * side + r) * mode_count;
       for (int64_t c = 0; c < side; ++c) {
         const double* right = modes + (column * side + c) * mode_count;
@@ -143,6 +146,23 @@ struct Decide : Election {
   }
 };
 
+/// What SpreadRanks and Decide do in many rounds, on one thread of a CPU. Taking the nodes in their
+/// own order also packs a mesh's aggregates more closely, which saves steps.
+inline void elect_in_order(const Election& election, int64_t nodes) {
+  const auto is_taken = [&](int32_t node) { return election.best_ranks[node] == Election::kRoot; };
+  for (int64_t node = 0; node < nodes; ++node) {
+    const std::span around(election.neighbours + election.offsets[node],
+                           election.neighbours + election.offsets[node + 1]);
+    const bool is_root = election.ranks[node] != Election::kOut &&
+                         !is_taken(static_cast<int32_t>(node)) &&
+                         std::ranges::none_of(around, is_taken);
+    election.ranks[node] = is_root ? Election::kRoot : Election::kOut;
+    if (!is_root) continue;
+    election.best_ranks[node] = Election::kRoot;
+    for (const int32_t neighbour : around) election.best_ranks[neighbour] = Election::kRoot;
+  }
+}
+
 /// `flags` has an element more than there are nodes.
 struct FlagRoots {
   const uint32_t* ranks;
@@ -182,7 +202,8 @@ struct JoinAggregate {
   }
 };
 
-/// A block's target is its neighbour's aggregate, or failing that its own row's.
+/// A block's target is its neighbour's aggregate, or failing that its own row's. It is stored plus
+/// 1, so that 0 means none.
 struct AimAtAggregates {
   const int32_t* rows;
   const int32_t* aggregates;
@@ -191,7 +212,16 @@ struct AimAtAggregates {
 
   RABBET_HOST_DEVICE void operator()(int64_t block, int32_t /*part*/) const {
     const int32_t aggregate = aggregates[neighbours[block]];
-    targets[block] = aggregate >= 0 ? aggregate : aggregates[rows[block]];
+    targets[block] = 1 + (aggregate >= 0 ? aggregate : aggregates[rows[block]]);
+  }
+};
+
+/// Makes the structure whose row for each target lists that target's aggregate.
+struct ListTargets {
+  int32_t* offsets;  ///< From its second element on, it serves as the columns too.
+
+  RABBET_HOST_DEVICE void operator()(int64_t target, int32_t /*part*/) const {
+    offsets[target] = static_cast<int32_t>(larger<int64_t>(target - 1, 0));
   }
 };
 

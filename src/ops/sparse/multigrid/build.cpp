@@ -4,7 +4,9 @@
 
 #include "core/interrupt.h"
 #include "ops/sparse/algebra/kernels.h"
+#include "ops/sparse/arithmetic/product.h"
 #include "ops/sparse/multigrid/aggregation.h"
+#include "ops/sparse/multigrid/cycle_passes.h"
 #include "ops/sparse/multigrid/hierarchy.h"
 #include "ops/sparse/multigrid/transfer.h"
 #include "ops/sparse/running_sums.h"
@@ -81,8 +83,8 @@ class Builder {
     }
     if (level().size() <= kMostDenseSize) invert();
     for (Level& each : hierarchy_.levels) {
-      each.is_uneven =
-          is_uneven(each.matrix) || is_uneven(each.prolongation) || is_uneven(each.restriction);
+      each.is_fused =
+          can_fuse(each.matrix) && can_fuse(each.prolongation) && can_fuse(each.restriction);
     }
   }
 
@@ -94,16 +96,24 @@ class Builder {
     matrix.columns = static_cast<const int32_t*>((matrix.memory[1] = owner.memory[1]).get());
   }
 
+  /// Room for the columns and the values of a matrix like `shape`.
+  [[nodiscard]] OwnedBsr with_offsets(const Bsr& shape, const Owned<int32_t>& offsets) const {
+    OwnedBsr result = memory_.take_values({shape, {}}, shape.dtype);
+    adopt_structure(result, {shape, {offsets, memory_.take<int32_t>(shape.room)}});
+    return result;
+  }
+
   [[nodiscard]] Owned<int32_t> rows_of_blocks(const Bsr& matrix) const {
     Owned<int32_t> rows = memory_.take<int32_t>(matrix.room);
     RABBET_KERNEL(queue_.caps, label_items)(rows_of(matrix), rows.get(), queue_);
     return rows;
   }
 
-  [[nodiscard]] bool is_uneven(const Bsr& matrix) const {
-    if (matrix.room == 0) return false;
+  [[nodiscard]] bool can_fuse(const Bsr& matrix) const {
+    if (larger(matrix.block_rows, matrix.block_cols) > kMostFusedSide) return false;
+    if (matrix.room == 0) return true;
     const CountLongRows long_rows{matrix.offsets, 256 + 16 * matrix.room / matrix.grid_rows};
-    return totals(queue_, matrix.grid_rows, 1, long_rows, scratch_.get())[0] > 0;
+    return totals(queue_, matrix.grid_rows, 1, long_rows, scratch_.get())[0] == 0;
   }
 
   static double* float64_values(const OwnedBsr& matrix) {
@@ -170,7 +180,7 @@ class Builder {
     const size_t depth = hierarchy_.levels.size();
     if (depth == (earlier_ != nullptr ? earlier_->levels.size() : kMostLevels)) return false;
     const Owned<int32_t> neighbours = memory_.take<int32_t>(matrix_.room);
-    const Owned<float> strengths = list_neighbours(neighbours.get());
+    Owned<float> strengths = list_neighbours(neighbours.get());
     int64_t count = 0;
     if (earlier_ != nullptr) {
       level().aggregates = earlier_->levels[depth - 1].aggregates;
@@ -179,6 +189,7 @@ class Builder {
       count = aggregate(neighbours.get(), strengths.get());
       if (count == 0 || count == matrix_.grid_rows) return false;
     }
+    strengths.reset();
     int32_t* targets = neighbours.get();
     const auto aim = [&](const int32_t* at) {
       for_each(queue_, matrix_.room, 1,
@@ -219,9 +230,13 @@ class Builder {
     const Owned<uint32_t> ranks = memory_.take<uint32_t>(2 * nodes);
     const Election election{matrix_.offsets, neighbours, ranks.get(), ranks.get() + nodes};
     for_each(queue_, nodes, 1, Nominate{election});
-    do {
-      for_each(queue_, nodes, 1, SpreadRanks{election});
-    } while (totals(queue_, nodes, 1, Decide{election}, scratch_.get())[0] > 0);
+    if (queue_.caps.cuda) {
+      do {
+        for_each(queue_, nodes, 1, SpreadRanks{election});
+      } while (totals(queue_, nodes, 1, Decide{election}, scratch_.get())[0] > 0);
+    } else {
+      elect_in_order(election, nodes);
+    }
 
     const Owned<int32_t> numbers =
         memory_.take<int32_t>(nodes + 1 + running_sums_scratch(nodes + 1));
@@ -239,30 +254,34 @@ class Builder {
   }
 
   /// The smoothed modes on each of `count` aggregates, not yet orthonormal. Block i of the matrix
-  /// adds to the aggregate targets[i].
+  /// adds to the aggregate that targets[i] names.
   OwnedBsr smooth_modes(const int32_t* targets, int64_t count) {
     const int64_t nodes = matrix_.grid_rows;
-    const int64_t n = matrix_.room;
+    // A row of the result lists the aggregates that its blocks aim at, which is a product's
+    // structure.
+    const Owned<int32_t> list = memory_.take<int32_t>(count + 2);
+    for_each(queue_, count + 2, 1, ListTargets{list.get()});
     const Owned<int32_t> offsets = memory_.take<int32_t>(nodes + 1);
-    const Owned<int32_t> columns = memory_.take<int32_t>(n);
-    const Owned<int32_t> source_offsets = memory_.take<int32_t>(n + 1);
-    const Owned<int32_t> sources = memory_.take<int32_t>(n);
-    Bsr shape{nodes, count, n, offsets.get(), columns.get()};
-    memory_.run(sparse::plan_workspace, sparse::plan,
-                {{memory_.view(rows_.get(), n), memory_.view(targets, n)},
-                 memory_.view(shape),
-                 {memory_.view(source_offsets.get(), n + 1), memory_.view(sources.get(), n)}});
-    shape.room = read_back(queue_, offsets.get() + nodes, 1)[0];
-    shape.block_rows = matrix_.block_rows;
-    shape.block_cols = mode_count_;
-
-    OwnedBsr result = memory_.take_values({shape, {}}, DType::kFloat64);
-    adopt_structure(result,
-                    {shape, {offsets, memory_.copy_of(memory_.view(shape.columns, shape.room))}});
-    for_each(queue_, result.room, result.block_rows * mode_count_,
-             SmoothModes{matrix_, result, rows_of_blocks(result).get(), source_offsets.get(),
-                         sources.get(), level().aggregates.get(), modes_.get(),
-                         kDamping / level().largest_eigenvalue, float64_values(result)});
+    const Owned<int32_t> scratch =
+        memory_.take<int32_t>(nodes + 1 + running_sums_scratch(nodes + 1));
+    ProductProblem structure{{nodes, count + 1, matrix_.room, matrix_.offsets, targets},
+                             {count + 1, count, count, list.get(), list.get() + 1},
+                             offsets.get()};
+    structure.long_rows = scratch.get();
+    const int64_t blocks = count_columns(structure, scratch.get() + nodes + 1, queue_);
+    OwnedBsr result = with_offsets({nodes, count, blocks, nullptr, nullptr, nullptr,
+                                          DType::kFloat64, matrix_.block_rows, mode_count_},
+                                         offsets);
+    structure.columns = static_cast<int32_t*>(result.memory[1].get());
+    find_columns(structure, queue_);
+    const SmoothModes pass{matrix_,
+                           result,
+                           targets,
+                           level().aggregates.get(),
+                           modes_.get(),
+                           kDamping / level().largest_eigenvalue,
+                           float64_values(result)};
+    for_each(queue_, nodes, pass.parts(queue_), pass);
     return result;
   }
 
@@ -336,8 +355,12 @@ class Builder {
 
   [[nodiscard]] std::optional<OwnedBsr> galerkin_product(const Bsr& restriction,
                                                          const Bsr& prolongation) const {
+    const int64_t most_blocks = kMostGrowth * matrix_.room;
+    if (!queue_.caps.cuda && matrix_.block_rows * mode_count_ == 1) {
+      return host::galerkin_product(restriction, matrix_, prolongation, most_blocks, memory_);
+    }
     const std::optional<OwnedBsr> half = product(matrix_, prolongation, INT32_MAX);
-    return half ? product(restriction, *half, kMostGrowth * matrix_.room) : half;
+    return half ? product(restriction, *half, most_blocks) : half;
   }
 
   [[nodiscard]] std::optional<OwnedBsr> product(const Bsr& a, const Bsr& b,
@@ -349,8 +372,7 @@ class Builder {
     if (blocks > most_blocks) return {};
     const Bsr shape{a.grid_rows, b.grid_cols, blocks,       nullptr,     nullptr,
                     nullptr,     a.dtype,     a.block_rows, b.block_cols};
-    OwnedBsr result = memory_.take_values({shape, {}}, a.dtype);
-    adopt_structure(result, {shape, {offsets, memory_.take<int32_t>(blocks)}});
+    OwnedBsr result = with_offsets(shape, offsets);
     memory_.run(sparse::product_workspace, sparse::product,
                 {memory_.view(a), memory_.view(b), memory_.view(result)});
     return result;
@@ -387,6 +409,7 @@ class Builder {
 void build_levels(Hierarchy& hierarchy, const Bsr& matrix, const Hierarchy* earlier,
                   const Memory& memory) {
   Builder(hierarchy, earlier, memory).build(matrix);
+  narrow_levels(hierarchy, memory);
 }
 
 }  // namespace rabbet::detail

@@ -9,21 +9,25 @@
 namespace rabbet::detail {
 namespace {
 
-/// One kernel is faster than a product and a pass, except for a large matrix of scalars.
-bool is_worth_fusing(const Bsr& matrix) {
-  return matrix.block_cols > 1 || matrix.room < 15'000'000;
+/// The factor on the correction that a level gets from the next. Modes beyond the constants, such
+/// as rotations, show that the body can bend, and there the coarser levels are about this much too
+/// stiff. Any positive factor leaves the cycle positive definite. Only one level has it, since on
+/// several an excess would multiply.
+float stretch_of(const Hierarchy& hierarchy, size_t depth) {
+  return depth == 1 && hierarchy.mode_count > hierarchy.levels[0].matrix.block_rows ? 1.3F : 1;
 }
 
 /// The steps of the smoother, before the coarser levels and again after them. For scalars, a second
-/// one costs more time than it saves.
-int steps_of(const Level& level) { return level.matrix.block_rows > 1 ? 2 : 1; }
+/// one saves more time than it costs only on a level that is a small part of the work.
+int steps_of(const Bsr& matrix, const Bsr& finest) {
+  return matrix.block_rows > 1 || 3 * matrix.room < finest.room ? 2 : 1;
+}
 
 /// The length of such a step: 1 over a root of Chebyshev's polynomial on the eigenvalues that are
 /// to be damped. It amplifies none below the sum of that range's ends, which leaves room for an
 /// estimate of the largest that is too low.
-float step_length(const Level& level, int step) {
+float step_length(const Level& level, int step, int steps) {
   constexpr double kHighest = 1.05;
-  const int steps = steps_of(level);
   const double lowest = 0.3 / steps;
   const double wave = std::cos(std::numbers::pi * (step + 0.5) / steps);
   const double share = (kHighest + lowest + (kHighest - lowest) * wave) / 2;
@@ -32,18 +36,14 @@ float step_length(const Level& level, int step) {
 
 }  // namespace
 
-Cycle::Product::Product(Frame& frame, const Bsr& matrix, bool is_uneven)
-    : matrix_(matrix),
-      plan_(frame, matrix, 1),
-      is_fused_(frame.caps().cuda && !is_uneven && is_worth_fusing(matrix)) {}
+Cycle::Product::Product(Frame& frame, const Bsr& matrix, bool is_fused)
+    : matrix_(matrix), plan_(frame, matrix, 1), is_fused_(is_fused) {}
 
-void Cycle::Product::operator()(const float* vector, Relax relax, const Queue& queue) {
-  if constexpr (kBuiltForCuda) {
-    if (is_fused_) return gpu::multiply_and_relax(matrix_, vector, relax, queue);
-  }
+void Cycle::Product::operator()(Relax relax, const Queue& queue) {
+  if (is_fused_) return RABBET_KERNEL(queue.caps, multiply_and_relax)(matrix_, relax, queue);
   RABBET_KERNEL(queue.caps, multiply)(
-      {matrix_, vector, relax.out, 1, plan_, std::exchange(has_run_, true)}, queue);
-  relax.y = relax.out;
+      {matrix_, relax.y.vector, relax.out, 1, plan_, std::exchange(has_run_, true)}, queue);
+  relax.y.vector = relax.out;
   for_each(queue, matrix_.grid_rows * matrix_.block_rows, 1, relax);
 }
 
@@ -53,9 +53,9 @@ Cycle::Cycle(Frame& frame, const Hierarchy& hierarchy)
     stages_.push_back({frame.take<float>(level.size()),
                        frame.take<float>(level.size()),
                        frame.take<float>(level.size()),
-                       {frame, level.matrix, level.is_uneven},
-                       {frame, level.prolongation, level.is_uneven},
-                       {frame, level.restriction, level.is_uneven}});
+                       {frame, level.matrix, level.is_fused},
+                       {frame, level.prolongation, level.is_fused},
+                       {frame, level.restriction, level.is_fused}});
   }
 }
 
@@ -67,37 +67,47 @@ void Cycle::apply(const void* r, void* z, const Queue& queue) {
   for_each(queue, 1, 1, ClearExponent{exponent_});
   for_each(queue, nodes, side, FindExponent{entry});
   for_each(queue, nodes, side, Enter{entry});
-  solve(0, queue);
   for_each(queue, nodes, side,
-           Leave{{weights, side, {z, hierarchy_.dtype}, stages_[0].x, exponent_}});
+           Leave{{weights, side, {z, hierarchy_.dtype}, nullptr, exponent_}, apply_scaled(queue)});
 }
 
-void Cycle::solve(size_t depth, const Queue& queue) {
+Multiple Cycle::solve(size_t depth, const Queue& queue) {
   const Level& level = hierarchy_.levels[depth];
   Stage& stage = stages_[depth];
   if (level.inverse) {
-    return for_each(queue, level.size(), 1,
-                    ApplyInverse{level.inverse.get(), level.size(), stage.b, stage.x});
+    for_each(queue, level.size(), 1,
+             ApplyInverse{level.inverse.get(), level.size(), stage.b, stage.x});
+    return {1, stage.x};
   }
-  const auto smooth = [&](int first_step) {
-    for (int step = first_step; step < steps_of(level); ++step) {
-      stage.multiply(stage.x, {stage.y, stage.x, step_length(level, step), stage.b}, queue);
-      std::swap(stage.x, stage.y);
+  Multiple x;
+  const auto advance = [&](Product& product, Multiple y, Multiple b) {
+    product({stage.spare, y, x, b}, queue);
+    std::swap(stage.x, stage.spare);
+    x = {1, stage.x};
+  };
+  const auto smooth = [&] {
+    const int steps = steps_of(level.matrix, hierarchy_.levels[0].matrix);
+    for (int step = 0; step < steps; ++step) {
+      const float length = step_length(level, step, steps);
+      if (x.vector == nullptr) {
+        // From 0, a step leads to a multiple of b, which need not be stored.
+        x = {length, stage.b};
+      } else {
+        advance(stage.multiply, {-length * x.factor, x.vector}, {length, stage.b});
+      }
     }
   };
 
-  // From x = 0, the first step needs no product.
-  for_each(queue, level.size(), 1, Relax{stage.x, nullptr, step_length(level, 0), stage.b});
-  smooth(1);
+  smooth();
   if (depth + 1 < stages_.size()) {
-    const Stage& next = stages_[depth + 1];
-    stage.multiply(stage.x, {stage.y, nullptr, 1, stage.b}, queue);
-    stage.restrict_to_next(stage.y, {next.b, nullptr, -1}, queue);
-    solve(depth + 1, queue);
-    stage.prolong(next.x, {stage.y, stage.x, -1}, queue);
-    std::swap(stage.x, stage.y);
+    stage.multiply({stage.spare, {-x.factor, x.vector}, {1, stage.b}}, queue);
+    stage.restrict_to_next({stages_[depth + 1].b, {1, stage.spare}}, queue);
+    Multiple correction = solve(depth + 1, queue);
+    correction.factor *= stretch_of(hierarchy_, depth);
+    advance(stage.prolong, correction, {});
   }
-  smooth(0);
+  smooth();
+  return x;
 }
 
 void Cycle::check_fixed(const char* op, const uint8_t* fixed, double* scratch,

@@ -7,28 +7,36 @@
 
 namespace rabbet::detail {
 
-/// out = x + factor * (b - y), where a vector that is null counts as 0. `out` may be any of them.
-struct Relax {
-  float* out;
-  const float* x;
-  float factor;
-  const float* b = nullptr;
-  const float* y = nullptr;
+/// A vector times a factor. A null vector counts as 0.
+struct Multiple {
+  float factor = 0;
+  const float* vector = nullptr;
 
-  RABBET_HOST_DEVICE void operator()(int64_t i, int32_t /*part*/) const {
-    store(i, y == nullptr ? 0 : y[i]);
-  }
-  RABBET_HOST_DEVICE void store(int64_t i, float of_y) const {
-    out[i] = (x == nullptr ? 0 : x[i]) + factor * ((b == nullptr ? 0 : b[i]) - of_y);
+  RABBET_HOST_DEVICE float operator[](int64_t i) const {
+    return vector == nullptr ? 0 : factor * vector[i];
   }
 };
 
-namespace gpu {
-/// `relax` with y = matrix @ vector, in one kernel. A team takes each line, so no row may be very
-/// long. `vector` must not be relax.out.
-void multiply_and_relax(const Bsr& matrix, const float* vector, const Relax& relax,
-                        const Queue& queue);
-}  // namespace gpu
+/// out = x + b + y. For the kernels below, y is its factor times the product of the matrix with its
+/// vector, which must not be `out`.
+struct Relax {
+  float* out;
+  Multiple y;
+  Multiple x = {};
+  Multiple b = {};
+
+  RABBET_HOST_DEVICE void operator()(int64_t i, int32_t /*part*/) const {
+    out[i] = x[i] + b[i] + y[i];
+  }
+};
+
+/// The most lines and columns in a block that multiply_and_relax takes.
+inline constexpr int64_t kMostFusedSide = 8;
+
+RABBET_DECLARE_KERNELS(
+    /// The matrix is float16 or float32. A GPU gives each line one team, so no row may be very
+    /// long.
+    void multiply_and_relax(const Bsr& matrix, const Relax& relax, const Queue& queue);)
 
 /// The way between the caller's vectors and the first level's, which float32 must hold.
 struct Boundary {
@@ -88,10 +96,12 @@ struct Enter : Boundary {
 };
 
 struct Leave : Boundary {
+  Multiple x;
+
   RABBET_HOST_DEVICE void operator()(int64_t node, int32_t line) const {
     double sum = 0;
     for (int64_t i = node * side + line; i < (node + 1) * side; ++i) {
-      sum += weights[i * side + line] * inner[i];
+      sum += weights[i * side + line] * x[i];
     }
     outer.set(node * side + line, sum * scale(false));
   }

@@ -8,6 +8,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "ops/sparse/for_each.h"
@@ -27,7 +28,7 @@ struct OwnedBsr : Bsr {
 };
 
 struct Level {
-  OwnedBsr matrix{};  ///< In float32, as the two below are.
+  OwnedBsr matrix{};  ///< In float32 or float16, as the two below are.
   double largest_eigenvalue = 1;
 
   // These lead to the next level, so the last has none.
@@ -35,8 +36,8 @@ struct Level {
   OwnedBsr prolongation{};
   OwnedBsr restriction{};  ///< The transpose of the prolongation.
 
-  /// Whether a row of any of the three matrices is far longer than the others.
-  bool is_uneven = false;
+  /// Whether multiply_and_relax suits all three matrices. If not, they are float32.
+  bool is_fused = false;
 
   /// The dense inverse, on a last level that is small enough. Otherwise that is only smoothed.
   Owned<double> inverse;
@@ -83,6 +84,9 @@ class Memory {
   }
   [[nodiscard]] sparse::BsrView view(const Bsr& matrix) const;
 
+  /// Calls size_or_run(null) for the size of a workspace, and then again with one.
+  void with_workspace(FunctionRef<size_t(const Context*)> size_or_run) const;
+
   /// Runs an operator, with a workspace of its own.
   template <class Args, class Result>
   Result run(size_t (*workspace)(const Args&), Result (*function)(const Args&, const Context&),
@@ -98,6 +102,12 @@ class Memory {
   const sparse::Allocator& allocate_;
 };
 
+namespace host {
+/// restriction @ matrix @ prolongation, for scalars of float64, unless that has too many blocks.
+std::optional<OwnedBsr> galerkin_product(const Bsr& restriction, const Bsr& matrix,
+                                         const Bsr& prolongation, int64_t most_blocks,
+                                         const Memory& memory);
+}  // namespace host
 namespace gpu {
 Owned<void> allocate_on_device(size_t bytes);
 }  // namespace gpu
@@ -106,5 +116,8 @@ Owned<void> allocate_on_device(size_t bytes);
 /// have the matrix's structure, its aggregates are kept. `matrix` must have no spare room.
 void build_levels(Hierarchy& hierarchy, const Bsr& matrix, const Hierarchy* earlier,
                   const Memory& memory);
+
+/// Rounds the levels' matrices to float16, unless the hierarchy would then need more steps.
+void narrow_levels(Hierarchy& hierarchy, const Memory& memory);
 
 }  // namespace rabbet::detail

@@ -34,6 +34,13 @@ OwnedBsr Memory::take_values(OwnedBsr matrix, DType dtype) const {
   return matrix;
 }
 
+void Memory::with_workspace(FunctionRef<size_t(const Context*)> size_or_run) const {
+  const size_t bytes = size_or_run(nullptr);
+  const Owned<void> workspace = take_bytes(static_cast<int64_t>(bytes));
+  const Context ctx{ctx_.device, ctx_.stream, workspace.get(), bytes};
+  size_or_run(&ctx);
+}
+
 sparse::BsrView Memory::view(const Bsr& matrix) const {
   sparse::BsrView result{{matrix.grid_rows, matrix.grid_cols},
                          view(matrix.offsets, matrix.grid_rows + 1),

@@ -38,7 +38,7 @@ void with_matrix(const char* op, const BsrView& view, const Context& ctx, const 
   refuse_capture(op, "making the levels", &ctx);
   const gpu::DeviceGuard guard(device);
   const Memory memory(ctx, {device_caps(op, device), ctx.stream}, allocate);
-  const auto size_or_run = [&](const Context* staging) {
+  memory.with_workspace([&](const Context* staging) {
     Frame frame(op, device, staging);
     Bsr matrix = stage_matrix(frame, view);
     return frame.run([&](const Queue& queue) {
@@ -46,11 +46,7 @@ void with_matrix(const char* op, const BsrView& view, const Context& ctx, const 
       work(matrix, memory);
       read_back(queue, matrix.offsets, 1);
     });
-  };
-  const size_t bytes = size_or_run(nullptr);
-  const Owned<void> workspace = memory.take_bytes(static_cast<int64_t>(bytes));
-  const Context staging{device, ctx.stream, workspace.get(), bytes};
-  size_or_run(&staging);
+  });
 }
 
 bool have_one_structure(const Bsr& a, const Bsr& b, const Memory& memory) {

@@ -1,3 +1,5 @@
 rabbet_sources(
-  HOST build.cpp cycle.cpp memory.cpp op.cpp
-  PORTABLE multigrid_cuda.cu)
+  HOST build.cpp cycle.cpp galerkin_host.cpp memory.cpp narrow.cpp op.cpp
+  CPU relax_cpu.cpp
+  PORTABLE multigrid_cuda.cu
+  OVERLAPPING relax_cuda.cu)

@@ -55,6 +55,7 @@ struct WeighBlocks {
   RABBET_HOST_DEVICE void operator()(int64_t block, int32_t r) const {
     const int64_t height = matrix.block_rows;
     const int64_t width = matrix.block_cols;
+    if (height * width == 1) return weigh_scalar(block);
     const int64_t line = (block * height + r) * width;
     if (rows != nullptr) {
       const double* left = weights + (rows[block] * height + r) * height;
@@ -77,6 +78,15 @@ struct WeighBlocks {
       if (out != nullptr) out[line + c] = sum;
       if (rounded != nullptr) rounded[line + c] = static_cast<float>(sum);
     }
+  }
+
+  /// The same without loops, which takes a CPU a fraction of the time.
+  RABBET_HOST_DEVICE void weigh_scalar(int64_t block) const {
+    const double left = rows != nullptr ? weights[rows[block]] : 1;
+    const double right = weights[matrix.columns[block]];
+    const double value = left == 0 || right == 0 ? 0 : left * values[block] * right;
+    if (out != nullptr) out[block] = value;
+    if (rounded != nullptr) rounded[block] = static_cast<float>(value);
   }
 };
 
@@ -151,29 +161,66 @@ struct CoarsenModes {
 struct SmoothModes {
   Bsr matrix;
   Bsr prolongation;
-  const int32_t* rows;            ///< Of the prolongation's blocks.
-  const int32_t* source_offsets;  ///< These list the blocks of the matrix that each is made from.
-  const int32_t* sources;
+  const int32_t* targets;  ///< As AimAtAggregates leaves them.
   const int32_t* aggregates;
   const double* modes;
   double damping;
   double* out;
 
-  RABBET_HOST_DEVICE void operator()(int64_t block, int32_t element) const {
+  /// A GPU gives each element of a block a thread. A CPU would repeat the search for each, so its
+  /// one part is the whole block.
+  [[nodiscard]] int64_t parts(const Queue& queue) const {
+    return queue.caps.cuda ? matrix.block_rows * prolongation.block_cols : 1;
+  }
+
+  RABBET_HOST_DEVICE void operator()(int64_t node, [[maybe_unused]] int32_t part) const {
     const int64_t side = matrix.block_rows;
     const auto count = static_cast<int32_t>(prolongation.block_cols);
-    const int32_t r = element / count;
-    const int32_t u = element % count;
-    double sum = 0;
-    for (int32_t at = source_offsets[block]; at < source_offsets[block + 1]; ++at) {
-      const double* line =
-          static_cast<const double*>(matrix.values) + (sources[at] * side + r) * side;
-      const double* mode = modes + matrix.columns[sources[at]] * side * count + u;
-      for (int64_t c = 0; c < side; ++c) sum += line[c] * mode[c * count];
+#ifdef __CUDA_ARCH__
+    const int64_t r = part / count;
+    const int64_t u = part % count;
+    smooth(node, side, count, r, r + 1, u, u + 1);
+#else
+    // The loops unroll for scalars and for elasticity.
+    if (side == 1 && count == 1) return smooth(node, 1, 1, 0, 1, 0, 1);
+    if (side == 3 && count == 6) return smooth(node, 3, 6, 0, 3, 0, 6);
+    smooth(node, side, count, 0, side, 0, count);
+#endif
+  }
+
+  /// Makes these lines and modes of each block in the node's row.
+  RABBET_HOST_DEVICE void smooth(int64_t node, int64_t side, int64_t count, int64_t first_line,
+                                 int64_t last_line, int64_t first_mode, int64_t last_mode) const {
+    const int32_t length = prolongation.offsets[node + 1] - prolongation.offsets[node];
+    const int32_t* columns = prolongation.columns + prolongation.offsets[node];
+    const int64_t size = side * count;
+    double* __restrict row = out + prolongation.offsets[node] * size;
+    for (int32_t place = 0; place < length; ++place) {
+      const double* own = columns[place] == aggregates[node] ? modes + node * size : nullptr;
+      for (int64_t r = first_line; r < last_line; ++r) {
+        for (int64_t at = r * count + first_mode; at < r * count + last_mode; ++at) {
+          row[place * size + at] = own != nullptr ? own[at] : 0;
+        }
+      }
     }
-    const bool inside = aggregates[rows[block]] == prolongation.columns[block];
-    out[block * side * count + element] =
-        (inside ? modes[rows[block] * side * count + element] : 0) - damping * sum;
+    for (int64_t block = matrix.offsets[node]; block < matrix.offsets[node + 1]; ++block) {
+      const int32_t aggregate = targets[block] - 1;
+      if (aggregate < 0) continue;
+      // Unlike lower_bound's, the branches of this search depend on the length alone.
+      int32_t place = 0;
+      for (int32_t left = length; left > 1; left -= left / 2) {
+        place += columns[place + left / 2] <= aggregate ? left / 2 : 0;
+      }
+      const double* mode = modes + matrix.columns[block] * size;
+      for (int64_t r = first_line; r < last_line; ++r) {
+        const double* line = static_cast<const double*>(matrix.values) + (block * side + r) * side;
+        for (int64_t u = first_mode; u < last_mode; ++u) {
+          double sum = line[0] * mode[u];
+          for (int64_t c = 1; c < side; ++c) sum += line[c] * mode[c * count + u];
+          row[place * size + r * count + u] -= damping * sum;
+        }
+      }
+    }
   }
 };
 
@@ -193,6 +240,17 @@ struct Eliminate {
     const double above = c == k ? scale : before[k * size + c] * scale;
     after[r * size + c] =
         r == k ? above : (c == k ? 0 : before[r * size + c]) - before[r * size + k] * above;
+  }
+};
+
+/// Rounds values to float16, and returns 1 for one that is too large for it, or NaN.
+struct Narrow {
+  const float* values;
+  Float16* out;
+
+  RABBET_HOST_DEVICE double operator()(int64_t i, int32_t /*sum*/) const {
+    out[i] = Float16(values[i]);
+    return __builtin_fabsf(values[i]) <= 65504 ? 0 : 1;
   }
 };
 
