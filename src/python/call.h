@@ -40,7 +40,7 @@ class Call {
   void read_input(ArgName name, nb::handle object, TensorView& view);
   void read_output(ArgName name, nb::handle object, TensorView& view);
 
-  /// What those two do besides the view, for a tensor that view_plain_tensors has read.
+  /// What those two do besides the view, for a tensor that a TensorBlock has read.
   void note_tensor(Device device) { note(Framework::kTorch, device); }
   void note_written(ArgName name, nb::handle tensor);
 

@@ -3,12 +3,13 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <array>
 #include <optional>
 
-#include "core/multi_tensor.h"
 #include "cuda/survey.h"
 #include "python/dlpack.h"
 #include "python/torch_private.h"
+#include "rabbet/runtime.h"
 
 namespace rabbet::python {
 namespace {
@@ -104,6 +105,36 @@ detail::TensorRef ask_for_ref(nb::handle object) {
   return {tensor.data,    tensor.shape,
           tensor.strides, on_gpu ? Device::cuda(tensor.device_id) : Device::cpu(),
           tensor.ndim,    *dtype};
+}
+
+constexpr size_t kShortBlock = 32;
+constexpr size_t kLongBlock = 2048;
+
+/// Calls body(begin, end) on ranges that cover [0, count), on several threads if it is a long
+/// block.
+void share_block(size_t count, detail::FunctionRef<void(int64_t, int64_t)> body) {
+  constexpr int64_t kGrain = 128;
+  const auto whole = static_cast<int64_t>(count);
+  if (count < kLongBlock / 2) return body(0, whole);
+  detail::parallel_for(whole, kGrain, body);
+}
+
+/// Calls visit(place, tensor) for each object, with null for one that is not a plain tensor. Some
+/// places earlier it asks for the tensor's fields, and then for the part that `prefetch_part` does.
+template <void (*prefetch_part)(nb::handle), class Visit>
+[[gnu::always_inline]] inline void visit_prefetched(PyObject* const* objects, int64_t begin,
+                                                    int64_t end, const Visit& visit) {
+  constexpr int64_t kAhead = 8;
+  const auto plain_at = [&](int64_t place) -> PyObject* {
+    if (place < begin || place >= end || objects[place] == nullptr) return nullptr;
+    return is_plain_tensor(objects[place]) ? objects[place] : nullptr;
+  };
+  for (int64_t place = begin - 2 * kAhead; place < end; ++place) {
+    if (place + 3 * kAhead < end) __builtin_prefetch(objects[place + 3 * kAhead]);
+    if (PyObject* later = plain_at(place + 2 * kAhead)) TorchInternals::prefetch_tensor(later);
+    if (PyObject* soon = plain_at(place + kAhead)) prefetch_part(soon);
+    if (place >= begin) visit(place, plain_at(place));
+  }
 }
 
 bool is_meta(nb::handle tensor) {
@@ -232,49 +263,75 @@ void read_tensor(const char* op, ArgName name, nb::handle object, TensorView& vi
   if (is_zero || (!plain && is_lazy(object, view.dtype))) read_copy(op, name, object, view, array);
 }
 
-void view_plain_tensors(std::span<PyObject* const> objects, detail::TensorRef* refs) {
-  const auto plain_at = [&](ptrdiff_t place) -> PyObject* {
-    if (static_cast<size_t>(place) >= objects.size() || objects[place] == nullptr) return nullptr;
-    return known.internals && is_plain_tensor(objects[place]) ? objects[place] : nullptr;
-  };
-  // Each tensor is asked for, and later its storage, some places before it is read.
-  constexpr ptrdiff_t kAhead = 8;
-  for (ptrdiff_t i = -2 * kAhead; i < std::ssize(objects); ++i) {
-    if (PyObject* later = plain_at(i + 2 * kAhead)) TorchInternals::prefetch_tensor(later);
-    if (PyObject* soon = plain_at(i + kAhead)) TorchInternals::prefetch_storage(soon);
-    if (i < 0) continue;
-    detail::TensorRef& ref = refs[i];
-    PyObject* object = plain_at(i);
-    if (object == nullptr) {
+size_t TensorBlock::rows_for(size_t count) {
+  const bool is_shared = count >= kLongBlock && known.fields && num_threads() > 1;
+  return is_shared ? kLongBlock : detail::smaller(count, kShortBlock);
+}
+
+std::span<PyObject*> TensorBlock::resize(size_t count) {
+  if (count > objects_.size()) {
+    objects_.resize(count);
+    refs_.resize(count);
+    if (count >= kLongBlock) shapes_.resize(count);
+  }
+  return {objects_.data(), count};
+}
+
+void TensorBlock::view(size_t count) {
+  const auto read = [&](int64_t place, PyObject* tensor) {
+    detail::TensorRef& ref = refs_[place];
+    if (tensor == nullptr || !known.fields || !known.fields->read(tensor, ref)) {
       ref = {};
-    } else if (!known.fields || !known.fields->read(object, ref)) {
-      ref = ask_for_ref(object);
-      if (known.fields && ref.data != nullptr) known.fields->learn(object, ref);
+    } else if (!shapes_.empty() && ref.ndim <= 2) {
+      SmallShape& copy = shapes_[place];
+      copy = {{ref.shape[0], ref.shape[1]}, {ref.strides[0], ref.strides[1]}};
+      ref.shape = copy.sizes;
+      ref.strides = copy.strides;
     }
+  };
+  if (!known.internals) {
+    std::ranges::fill(refs_, detail::TensorRef{});
+    return;
+  }
+  share_block(count, [&](int64_t begin, int64_t end) {
+    visit_prefetched<TorchInternals::prefetch_storage>(objects_.data(), begin, end, read);
+  });
+  // Only this thread may ask PyTorch about what is left.
+  for (size_t place = 0; place < count; ++place) {
+    PyObject* object = objects_[place];
+    detail::TensorRef& ref = refs_[place];
+    if (ref.data != nullptr || object == nullptr || !is_plain_tensor(object)) continue;
+    ref = ask_for_ref(object);
+    if (known.fields && ref.data != nullptr) known.fields->learn(object, ref);
   }
 }
 
-void find_grads(std::span<PyObject* const> tensors, nb::object* grads) {
-  // Each loop asks for one link of the chain from a tensor to its gradient, for all the tensors.
-  for (PyObject* tensor : tensors) {
-    if (known.internals && is_plain_tensor(tensor)) TorchInternals::prefetch_tensor(tensor);
-  }
-  for (PyObject* tensor : tensors) {
-    if (known.internals && is_plain_tensor(tensor)) TorchInternals::prefetch_autograd(tensor);
-  }
-  const auto place_of_grad = [](PyObject* tensor) -> PyObject* const* {
-    if (!known.fields || !is_plain_tensor(tensor)) return nullptr;
-    const auto* grad = TensorFields::grad_of(tensor);
-    return grad == nullptr ? nullptr : known.fields->python_object_of(grad);
+void find_grads(std::span<PyObject* const> tensors, std::span<nb::object> grads) {
+  std::vector<PyObject*> found(tensors.size());
+  const auto find = [&](int64_t begin, int64_t end) {
+    std::array<PyObject* const*, kShortBlock> places;
+    for (int64_t first = begin; first < end; first += kShortBlock) {
+      const int64_t last = detail::smaller(first + int64_t{kShortBlock}, end);
+      visit_prefetched<TorchInternals::prefetch_autograd>(
+          tensors.data(), first, last, [&](int64_t i, PyObject* tensor) {
+            const void* grad = tensor == nullptr ? nullptr : TensorFields::grad_of(tensor);
+            places[i - first] = grad == nullptr ? nullptr : known.fields->python_object_of(grad);
+            __builtin_prefetch(static_cast<const void*>(places[i - first]));
+          });
+      for (int64_t i = first; i < last; ++i) {
+        if (places[i - first] != nullptr) found[i] = *places[i - first];
+      }
+    }
   };
-  for (PyObject* tensor : tensors) __builtin_prefetch(place_of_grad(tensor));
-  for (PyObject* tensor : tensors) {
-    if (PyObject* const* place = place_of_grad(tensor)) __builtin_prefetch(*place);
+  if (known.fields) share_block(tensors.size(), find);
+  // All are held before Python runs, which could drop one.
+  constexpr size_t kAhead = 16;
+  for (size_t i = 0; i < found.size() + kAhead; ++i) {
+    if (i < found.size()) __builtin_prefetch(found[i]);
+    if (i >= kAhead) grads[i - kAhead] = nb::borrow(found[i - kAhead]);
   }
-  for (PyObject* tensor : tensors) {
-    PyObject* const* place = place_of_grad(tensor);
-    *grads++ = place != nullptr && *place != nullptr ? nb::borrow(*place)
-                                                     : nb::getattr(tensor, known.grad_name);
+  for (size_t i = 0; i < found.size(); ++i) {
+    if (found[i] == nullptr) grads[i] = nb::getattr(tensors[i], known.grad_name);
   }
 }
 

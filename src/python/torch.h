@@ -3,12 +3,10 @@
 
 #include <optional>
 #include <span>
+#include <vector>
 
+#include "core/multi_tensor.h"
 #include "python/arrays.h"
-
-namespace rabbet::detail {
-struct TensorRef;
-}
 
 namespace rabbet::python {
 
@@ -22,10 +20,39 @@ void read_tensor(const char* op, ArgName name, nb::handle object, TensorView& vi
 
 /// The short way to read part of a long list. A plain PyTorch tensor that DLPack describes as it is
 /// gets a ref that lasts until it is changed. Anything else, and null, gets one with null data.
-void view_plain_tensors(std::span<PyObject* const> objects, detail::TensorRef* refs);
+///
+/// Each tensor costs several cache misses, and one core can wait for only so many at once. So a
+/// very long list is read in long blocks, which several threads share while the caller keeps the
+/// GIL.
+class TensorBlock {
+ public:
+  /// How many of a list's `count` rows a block should hold.
+  static size_t rows_for(size_t count);
+
+  /// Makes room for this many objects, which the caller then fills in.
+  std::span<PyObject*> resize(size_t count);
+
+  /// Makes the refs of the first `count` objects.
+  void view(size_t count);
+
+  [[nodiscard]] PyObject** objects() { return objects_.data(); }
+  [[nodiscard]] const detail::TensorRef* refs() const { return refs_.data(); }
+
+ private:
+  /// The sizes and strides of a tensor of up to two axes. Copied here by the thread that read the
+  /// tensor, they spare the caller its own misses on it.
+  struct SmallShape {
+    int64_t sizes[2];
+    int64_t strides[2];
+  };
+
+  std::vector<PyObject*> objects_;
+  std::vector<detail::TensorRef> refs_;
+  std::vector<SmallShape> shapes_;
+};
 
 /// Gives the `.grad` of each object, which may be None.
-void find_grads(std::span<PyObject* const> tensors, nb::object* grads);
+void find_grads(std::span<PyObject* const> tensors, std::span<nb::object> grads);
 
 nb::object allocate_tensor(TensorView& view);
 void* torch_stream(Device device);

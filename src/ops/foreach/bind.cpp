@@ -15,37 +15,37 @@ struct NamedList {
 ListPlan read_lists(Call& call, std::span<const NamedList> lists, bool writes_first,
                     FunctionRef<ListPlan(size_t)> make_plan) {
   constexpr size_t kMostLists = 3;
-  constexpr int64_t kBlock = 32;
   nb::tuple held[kMostLists];
   for (size_t i = 0; i < lists.size(); ++i) held[i] = call.hold_list(lists[i].name, lists[i].list);
   const int64_t count = std::ssize(held[0]);
   ListPlan plan = make_plan(count);
   for (size_t i = 1; i < lists.size(); ++i) plan.check_length(lists[i].name, held[i].size());
 
-  PyObject* items[kMostLists][kBlock];
-  TensorRef refs[kMostLists][kBlock];
-  for (int64_t index = 0; index < count; ++index) {
-    const int64_t place = index % kBlock;
+  const auto block_rows = static_cast<int64_t>(TensorBlock::rows_for(count));
+  TensorBlock blocks[kMostLists];
+  for (int64_t index = 0, place = 0; index < count; ++index, ++place) {
+    if (place == block_rows) place = 0;
     RefRow plain;
     for (size_t i = 0; i < lists.size(); ++i) {
       if (place == 0) {
-        const std::span block(items[i], smaller(count - index, kBlock));
-        borrow_items(held[i], index, block);
-        view_plain_tensors(block, refs[i]);
+        const int64_t rows = smaller(count - index, block_rows);
+        borrow_items(held[i], index, blocks[i].resize(rows));
+        blocks[i].view(rows);
       }
-      plain.refs[i] = &refs[i][place];
+      plain.refs[i] = blocks[i].refs() + place;
     }
     if (plan.add_if_regular(index, plain)) {
       call.note_tensor(plain.refs[0]->device);
-      if (writes_first) call.note_written({lists[0].name, index}, items[0][place]);
+      if (writes_first) call.note_written({lists[0].name, index}, blocks[0].objects()[place]);
       continue;
     }
     TensorView views[kMostLists];
     Row row;
     for (size_t i = 0; i < lists.size(); ++i) {
       const ArgName name(lists[i].name, index);
-      i == 0 && writes_first ? call.read_output(name, items[i][place], views[i])
-                             : call.read_input(name, items[i][place], views[i]);
+      PyObject* item = blocks[i].objects()[place];
+      i == 0 && writes_first ? call.read_output(name, item, views[i])
+                             : call.read_input(name, item, views[i]);
       row.views[i] = &views[i];
     }
     plan.add(index, row);

@@ -78,8 +78,8 @@ class OptimizerStep {
   nb::object read() {
     while (next_row_ < row_count_ || read_block()) {
       const Group& group = groups_[group_number_];
-      PyObject** tensors = tensors_ + next_row_ * group.width();
-      const TensorRef* refs = refs_ + next_row_ * group.width();
+      PyObject** tensors = block_.objects() + next_row_ * group.width();
+      const TensorRef* refs = block_.refs() + next_row_ * group.width();
       index_ = indices_[next_row_++];
       if (add_if_regular(tensors[0], refs)) continue;
       if (!is_dtensor(tensors[0]) && !is_dtensor(tensors[1]) && add_if_complete(tensors, 0, 0)) {
@@ -162,8 +162,6 @@ class OptimizerStep {
  private:
   /// A row here is the parameter, its gradient, and one tensor for each of its group's keys.
   static constexpr size_t kMostTensors = kMaxLists + 1;
-  /// This many parameters' tensors are found together, so that their cache misses overlap.
-  static constexpr size_t kBlock = 32;
 
   struct Group {
     GroupStep step;
@@ -222,7 +220,7 @@ class OptimizerStep {
     while (row_count_ == 0 && group_number_ < groups_.size()) {
       Group& group = groups_[group_number_];
       if (const size_t left = group.params.size() - next_param_; left > 0) {
-        find_rows(group, smaller(left, kBlock));
+        find_rows(group, smaller(left, TensorBlock::rows_for(group.params.size())));
       } else {
         group.step.plan().check_memory();
         ++group_number_;
@@ -233,34 +231,41 @@ class OptimizerStep {
   }
 
   void find_rows(const Group& group, size_t count) {
-    PyObject* block[kBlock];
-    const std::span params(block, count);
-    borrow_items(group.params, next_param_, params);
     const size_t width = group.width();
-    nb::object own[kBlock];
-    for (size_t i = 0; i < count; ++i) own[i] = cursor_.next_if(params[i]);
-    nb::object grads[kBlock];
-    find_grads(params, grads);
+    params_.resize(count);
+    own_states_.resize(count);
+    grads_.resize(count);
+    indices_.resize(count);
+    borrow_items(group.params, next_param_, params_);
+    for (size_t i = 0; i < count; ++i) own_states_[i] = cursor_.next_if(params_[i]);
+    find_grads(params_, grads_);
+    const std::span tensors = block_.resize(count * width);
     for (size_t i = 0; i < count; ++i) {
-      if (grads[i].is_none()) continue;
-      if (!own[i].is_valid() && !group.keys.empty()) own[i] = lookup(state_, params[i]);
-      PyObject** row = tensors_ + row_count_ * width;
-      row[0] = params[i];
-      row[1] = held(std::move(grads[i]));
-      std::swap(own[row_count_], own[i]);
+      if (grads_[i].is_none()) continue;
+      if (!own_states_[i].is_valid() && !group.keys.empty())
+        own_states_[i] = lookup(state_, params_[i]);
+      tensors[row_count_ * width] = params_[i];
+      tensors[row_count_ * width + 1] = held(std::move(grads_[i]));
+      std::swap(own_states_[row_count_], own_states_[i]);
       indices_[row_count_++] = group.first_index + static_cast<int64_t>(next_param_ + i);
     }
-    // One key at a time, the misses in many dicts overlap, and so do those on their tensors.
-    for (size_t k = 2; k < width; ++k) {
-      for (size_t row = 0; row < row_count_; ++row) {
-        __builtin_prefetch(tensors_[row * width + k] = peek(own[row], group.keys[k - 2]));
+    // One key at a time, the misses in several dicts overlap, and so do those on their tensors.
+    constexpr size_t kTogether = 32;
+    for (size_t first = 0; first < row_count_; first += kTogether) {
+      const size_t end = smaller(first + kTogether, row_count_);
+      for (size_t k = 2; k < width; ++k) {
+        for (size_t row = first; row < end; ++row) {
+          tensors[row * width + k] = peek(own_states_[row], group.keys[k - 2]);
+          __builtin_prefetch(tensors[row * width + k]);
+        }
+      }
+      for (size_t row = first; row < end; ++row) {
+        for (size_t k = 2; k < width; ++k) held(nb::borrow(tensors[row * width + k]));
+        own_states_[row].reset();
       }
     }
-    for (size_t row = 0; row < row_count_; ++row) {
-      for (size_t k = 2; k < width; ++k) held(nb::borrow(tensors_[row * width + k]));
-    }
     next_param_ += count;
-    view_plain_tensors(std::span(tensors_, row_count_ * width), refs_);
+    block_.view(row_count_ * width);
   }
 
   /// The short way, for a row that ListPlan::add_if_regular takes.
@@ -338,10 +343,14 @@ class OptimizerStep {
   size_t next_param_ = 0;
   size_t row_count_ = 0;
   size_t next_row_ = 0;
-  PyObject* tensors_[kBlock * kMostTensors] = {};
-  TensorRef refs_[kBlock * kMostTensors];
-  int64_t indices_[kBlock] = {};
+  TensorBlock block_;
+  std::vector<int64_t> indices_;
   int64_t index_ = 0;
+
+  // These are find_rows()'s alone, and are kept so that it need not allocate them each time.
+  std::vector<PyObject*> params_;
+  std::vector<nb::object> own_states_;
+  std::vector<nb::object> grads_;
 };
 
 }  // namespace

@@ -49,15 +49,16 @@ def test_exactly_the_written_tensors_are_bumped(torch_device):
     assert {x._version for x in others} == {0}
 
 
-def test_tensors_of_many_kinds_and_ranks(torch_device):
-    memory = torch.zeros(2000, 80, dtype=torch.uint8, device=torch_device.device)
+def test_tensors_of_many_kinds_and_ranks(torch_device, threads):
+    threads(3)
+    memory = torch.zeros(5000, 80, dtype=torch.uint8, device=torch_device.device)
     dtypes = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
     tensors = [
         row.view(dtypes[i % 4])[i % 3 :][:2].view(*[1] * (i % 7), 2) for i, row in enumerate(memory)
     ]
     foreach.add_(tensors, 1)
     assert all(tensor.eq(1).all() for tensor in tensors)
-    assert sum(memory[i::4].view(dtype).count_nonzero() for i, dtype in enumerate(dtypes)) == 4000
+    assert sum(memory[i::4].view(dtype).count_nonzero() for i, dtype in enumerate(dtypes)) == 10_000
 
 
 def replace_the_state(param, state):
@@ -119,3 +120,21 @@ def test_a_step_refuses_what_no_longer_fits(torch_device, fault):
     with pytest.raises((TypeError, ValueError), match=r"^rabbet.optim.SGD: \w+\[21\]"):
         optimizer.step()
     assert params[0].tolist() == before
+
+
+def test_a_step_on_a_list_that_threads_read(torch_device, threads):
+    threads(3)
+    ours, theirs = (torch.zeros(4500, 6, device=torch_device.device) for _ in range(2))
+    shapes = [(6,), (2, 3), (1, 3, 2)]
+    for memory, kind in ((ours, optim.SGD), (theirs, torch.optim.SGD)):
+        params = [row.view(shapes[i % 3]) for i, row in enumerate(memory)]
+        optimizer = kind(params, lr=0.5, momentum=0.5)
+        for step in range(3):
+            for i, param in enumerate(params):
+                param.grad = torch.full_like(param, i) if (i + step) % 7 else None
+            optimizer.step()
+        if kind is optim.SGD:
+            params[4400].grad.resize_(6, 1)
+            with pytest.raises(ValueError, match=r"grads\[4400\] has shape \(6, 1\)"):
+                optimizer.step()
+    assert torch.equal(ours, theirs)
