@@ -18,6 +18,7 @@ FAMILIES = {
     "mhc": "mHC",
     "quant": "int8 and float8",
     "bits": "1-bit products",
+    "portable": "Products on the portable path",
     "search": "Search",
     "sparse": "Sparse",
     "foreach": "Lists and optimizers",

@@ -1,7 +1,8 @@
-"""Times an 8-bit product with every Hopper tile, to fit and to judge the planner's cost model.
+"""Times an 8-bit product with every tile, to fit and to judge the planner's cost model.
 
 Prints a line of JSON for each shape, with microseconds by "warpgroups columns cluster-rows
-cluster-columns KiB splits"; "planned" is the cost model's own choice.
+cluster-columns KiB splits"; "planned" is the cost model's own choice. With --portable it times the
+portable path instead, by "tile splits", where a tile is an index into kPortableTiles.
 """
 
 import argparse
@@ -18,6 +19,8 @@ from rabbet.quant import scaled_mm
 from timing import in_graph
 
 Tiles = tuple[int, int, int, int, int, int]
+# The length of kPortableTiles. A product that has no use for a forced tile plans its own.
+PORTABLE_TILES = 6
 
 
 def plausible_tiles(m: int, n: int) -> Iterator[Tiles]:
@@ -37,7 +40,7 @@ def plausible_tiles(m: int, n: int) -> Iterator[Tiles]:
                 yield (groups, columns, 1, 1, 112 if m <= 64 else 227, splits)
 
 
-def sweep(kind: str, m: int, n: int, k: int) -> dict[str, float]:
+def sweep(kind: str, m: int, n: int, k: int, *, portable: bool) -> dict[str, float]:
     machine = Machine("cuda")
     make = random_int8 if kind == "int8" else random_float8
     a, weights = make(machine, m, k), cold_copies(m, make(machine, n, k))
@@ -46,7 +49,12 @@ def sweep(kind: str, m: int, n: int, k: int) -> dict[str, float]:
     scale_a, scale_b = (torch.rand(shape, device="cuda") for shape in shapes)
     works = [lambda w=w: scaled_mm(a, w.T, scale_a, scale_b, torch.bfloat16) for w in weights]
     times = {"planned": in_graph(works).microseconds}
-    for tiles in plausible_tiles(m, n):
+    if portable:
+        for choice in itertools.product(range(PORTABLE_TILES), [1, 2, 4] if m <= 512 else [1]):
+            _C.force_portable_tile(*choice)
+            times[" ".join(map(str, choice))] = in_graph(works).microseconds
+        _C.force_portable_tile(-1, 1)
+    for tiles in () if portable else plausible_tiles(m, n):
         if kind == "float8" and tiles[1] == 256:
             continue  # There is no such kernel.
         _C.force_hopper_tiles((*tiles[:4], 1024 * tiles[4], tiles[5]))
@@ -59,10 +67,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", help="as MxNxK (default: the benchmark's)")
     parser.add_argument("--kind", choices=["int8", "float8", "block"], default="int8")
+    parser.add_argument("--portable", action="store_true")
     arguments = parser.parse_args()
+    if arguments.portable:
+        _C.limit_paths("", "portable")
     given = [tuple(map(int, shape.split("x"))) for shape in arguments.shapes]
     for shape in given or LLAMA_SHAPES + OTHER_SHAPES:
-        print(json.dumps({"shape": shape, "times": sweep(arguments.kind, *shape)}), flush=True)
+        times = sweep(arguments.kind, *shape, portable=arguments.portable)
+        print(json.dumps({"shape": shape, "times": times}), flush=True)
 
 
 if __name__ == "__main__":

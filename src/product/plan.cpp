@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "product/groups.h"
+#include "product/portable_plan.h"
 
 namespace rabbet::detail {
 namespace {
@@ -126,6 +127,17 @@ HopperPlan cheapest_hopper(const ProductShape& shape, int sm_count) {
     }
   }
   return best;
+}
+
+ProductPlan cheapest_plan(const ProductShape& shape, bool hopper, int sm_count) {
+  if (hopper) {
+    const HopperPlan plan = cheapest_hopper(shape, sm_count);
+    // A cluster splits K at most four ways, which leaves most SMs idle during a long sum for a
+    // small result. The portable kernel splits it as often as pays.
+    const bool is_starved = 4 * plan.blocks <= sm_count && plan.k_bytes > 4096;
+    if (!is_starved || shape.classes > 1) return {ProductPath::kHopper, plan};
+  }
+  return {ProductPath::kPortable, {}, plan_portable(shape, sm_count)};
 }
 
 /// The rows of a group that has any, if the rows are spread evenly. The true sizes are on the GPU.
@@ -249,24 +261,30 @@ int row_classes(int64_t m, const Rows& b, const DeviceCaps& caps) {
 
 ProductPlan plan_product(const ProductShape& shape, const DeviceCaps& caps) {
   if (!caps.cuda) return {ProductPath::kCpu, {}};
-  if (!caps.hopper || !fits_hopper(shape)) return {ProductPath::kPortable, {}};
-  if (forced_tiles)
+  const bool hopper = caps.hopper && !shape.row_major_b && fits_hopper(shape);
+  if (!hopper) {
+    if (const auto forced = forced_portable_plan(shape))
+      return {ProductPath::kPortable, {}, *forced};
+  } else if (forced_tiles) {
     return {ProductPath::kHopper, lay_out_hopper(shape, *forced_tiles, caps.sm_count)};
-  if (shape.groups > 0) return {ProductPath::kHopper, grouped_hopper(shape, caps.sm_count)};
+  } else if (shape.groups > 0) {
+    return {ProductPath::kHopper, grouped_hopper(shape, caps.sm_count)};
+  }
 
   // The search takes a microsecond or two, and every call plans twice: to size, then to run.
   struct Remembered {
     ProductShape shape;
     int sm_count;
-    HopperPlan plan;
+    bool hopper;
+    ProductPlan plan;
   };
   thread_local Remembered recent[16] = {};
   Remembered& slot =
       recent[(shape.m + shape.n + 3 * shape.k_bytes) * uint64_t{0x9e3779b97f4a7c15} >> 60];
-  if (slot.shape != shape || slot.sm_count != caps.sm_count) {
-    slot = {shape, caps.sm_count, cheapest_hopper(shape, caps.sm_count)};
+  if (slot.shape != shape || slot.sm_count != caps.sm_count || slot.hopper != hopper) {
+    slot = {shape, caps.sm_count, hopper, cheapest_plan(shape, hopper, caps.sm_count)};
   }
-  return {ProductPath::kHopper, slot.plan};
+  return slot.plan;
 }
 
 void force_hopper_tiles(const HopperTiles* tiles) {

@@ -41,6 +41,7 @@ struct KernelTraits {
   int least_bytes_per_word = 4;
   int hook_cycles = 0;           ///< What the hook adds to a step of a doubled tile on Hopper.
   bool has_block_terms = false;  ///< See HasBlockTerms in product.h.
+  bool sums_floats = false;      ///< The portable instruction then takes about twice as long.
 
   friend bool operator==(const KernelTraits&, const KernelTraits&) = default;
 };
@@ -56,6 +57,8 @@ struct ProductShape {
   bool corrects = false;     ///< The epilogue has a correction, and it is active.
   int groups = 0;            ///< 0 for a product that is not grouped.
   int64_t b_rows_apart = 0;  ///< See GroupTiles.
+  /// b comes as K rows of N bytes, and not as N rows of K. Only the portable path can read that.
+  bool row_major_b = false;
 
   friend bool operator==(const ProductShape&, const ProductShape&) = default;
 };
@@ -190,11 +193,19 @@ struct HopperTiles {
 /// Everything that follows from a choice of tiles.
 HopperPlan lay_out_hopper(const ProductShape& shape, const HopperTiles& tiles, int sm_count);
 
+/// See portable_plan.h.
+struct PortablePlan {
+  int tile;     ///< An index into kPortableTiles.
+  int splits;   ///< So many blocks each sum a part of K for one tile.
+  int k_bytes;  ///< That part.
+};
+
 enum class ProductPath : uint8_t { kCpu, kPortable, kHopper };
 
 struct ProductPlan {
   ProductPath path;
   HopperPlan hopper;
+  PortablePlan portable = {};
 };
 
 ProductPlan plan_product(const ProductShape& shape, const DeviceCaps& caps);

@@ -39,7 +39,8 @@ RABBET_HOST_DEVICE float term_at(const Strided& terms, int64_t block) {
 
 /// With such a hook, each block of kBlockBytes is summed on its own, in float32, and then the total
 /// becomes add(total, sum), or add(total, sum, row's term, column's term). The CPU passes vectors
-/// for `total` and `sum`. Only Hopper has a use for a hook without terms, and takes one.
+/// for `total` and `sum`. Only Hopper has a use for a hook without terms, and takes one. The
+/// portable path may call add for each half of a block.
 template <class Hook>
 concept AddsBlocks = HasBlockTerms<Hook> || requires(float total, float sum) {
   { Hook::add(total, sum) } -> std::same_as<float>;
@@ -91,12 +92,14 @@ concept HasCorrection = requires(const Epilogue epilogue, int64_t index, uint32_
 struct Product {
   Rows a;
   /// Its rows are as long as those of a, and the elements of both are bytes. With groups, this is
-  /// the first group's.
+  /// the first group's. A row-major b (see ProductShape) has a row for each byte of K instead.
   Rows b;
   Rows out;
   ProductPlan plan;
   /// Scratch: on the CPU the widened rows of a, and on Hopper its shifted copies, if any.
   Rows prepared_a;
+  /// Scratch, when the portable path splits K: the sums of all m rows, for one split after another.
+  Rows partial_sums = {};
 };
 
 /// Rows of an operand start at a multiple of this; TMA and cp.async both ask for 16.
@@ -107,15 +110,16 @@ inline int64_t operand_alignment(const Frame& frame) { return frame.caps().cuda 
 template <ProductEpilogue Epilogue>
 Product make_product(Frame& frame, const KernelTraits& traits, const Rows& a, const Rows& b,
                      const Rows& out, const Epilogue& epilogue, int classes = 1,
-                     const GroupTiles* groups = nullptr) {
+                     const GroupTiles* groups = nullptr, bool row_major_b = false) {
   ProductShape shape{.m = a.count,
-                     .n = b.count,
+                     .n = row_major_b ? b.length : b.count,
                      .k_bytes = a.length,
                      .out_bytes = WritesBits<Epilogue> ? 0 : size_of(out.dtype),
                      .traits = traits,
                      .classes = classes,
                      .column_term_bytes = sizeof(typename Epilogue::ColumnTerm)};
   if constexpr (HasCorrection<Epilogue>) shape.corrects = epilogue.correction.is_active();
+  shape.row_major_b = row_major_b;
   if (groups != nullptr) {
     shape.groups = groups->groups;
     shape.b_rows_apart = groups->b_rows_apart;
@@ -128,7 +132,11 @@ Product make_product(Frame& frame, const KernelTraits& traits, const Rows& a, co
     shape.k_bytes = round_up(a.length + 15, 16);
     prepared = frame.take_rows(a.dtype, classes * a.count, shape.k_bytes, 16);
   }
-  return {a, b, out, plan_product(shape, frame.caps()), prepared};
+  Product product{a, b, out, plan_product(shape, frame.caps()), prepared};
+  if (const int splits = product.plan.portable.splits; splits > 1) {
+    product.partial_sums = frame.take_rows(DType::kUInt32, splits * shape.m, shape.n, 16);
+  }
+  return product;
 }
 
 }  // namespace rabbet::detail

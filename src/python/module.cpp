@@ -9,7 +9,7 @@
 #include "core/interrupt.h"
 #include "cpu/isa.h"
 #include "cuda/device.h"
-#include "product/plan.h"
+#include "product/portable_plan.h"
 #include "python/call.h"
 #include "rabbet/runtime.h"
 
@@ -141,6 +141,7 @@ void bind_runtime(nb::module_& module) {
   module.def("is_capturing", is_capturing);
   module.def("limit_paths", detail::limit_paths);
   module.def("force_hopper_tiles", force_tiles, nb::arg().none());
+  module.def("force_portable_tile", detail::force_portable_tile);
 }
 
 }  // namespace

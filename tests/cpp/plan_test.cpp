@@ -83,7 +83,13 @@ TEST(HopperPlans, CoverEachElementOnceWithinTheLimits) {
     DeviceCaps caps = kH100;
     caps.sm_count = trial % 5 == 0 ? 15 : 132;
     const ProductPlan plan = plan_product(shape, caps);
-    ASSERT_EQ(plan.path, ProductPath::kHopper);
+    if (plan.path == ProductPath::kPortable) {
+      // Only a long sum for a small result goes there, to be split further.
+      EXPECT_GT(shape.k_bytes, 4096);
+      EXPECT_LE(shape.m * shape.n, 64 * 64 * caps.sm_count);
+      EXPECT_GT(plan.portable.splits, 1);
+      continue;
+    }
     expect_within_limits(shape, plan.hopper, caps.sm_count);
     expect_each_tile_once(shape, plan.hopper);
   }

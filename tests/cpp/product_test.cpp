@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "harness.h"
-#include "product/plan.h"
+#include "product/portable_plan.h"
 #include "rabbet/bits.h"
 #include "rabbet/quant.h"
 
@@ -105,6 +105,29 @@ TEST_P(Quant, ABlockReusesItsStagesAndStagingAcrossTiles) {
     run(quant::int_mm_workspace, quant::int_mm, {a, b.transposed(), out});
     detail::force_hopper_tiles(nullptr);
     EXPECT_EQ(get<int32_t>(out), std::vector<int32_t>(out.numel(), -6 * kShape.k));
+  }
+}
+
+TEST_P(Quant, EveryPortableTileReusesItsStagesAndSplitsK) {
+  constexpr Shape kShape{35, 48, 3300};
+  const auto a = random_integers<int8_t>(kShape.m * kShape.k, -128, 127);
+  const auto b = random_integers<int8_t>(kShape.n * kShape.k, -128, 127, 1);
+  const auto expected = sums<int32_t>(kShape, [&](auto i, auto j) { return a[i] * b[j]; });
+  std::vector<int8_t> row_major(b.size());
+  for (int64_t i = 0; i < std::ssize(b); ++i)
+    row_major[i % kShape.k * kShape.n + i / kShape.k] = b[i];
+  const TensorView a_view = put(a, {kShape.m, kShape.k});
+  const TensorView layouts[] = {put(b, {kShape.n, kShape.k}).transposed(),
+                                put(row_major, {kShape.k, kShape.n})};
+  for (int tile = 0; tile < detail::kPortableTileCount; ++tile) {
+    const bool wants_row_major = (detail::kPortableTiles[tile].uses & detail::kRowMajorB) != 0;
+    for (const int splits : {1, 3}) {
+      const TensorView out = poisoned<int32_t>({kShape.m, kShape.n});
+      detail::force_portable_tile(tile, splits);
+      run(quant::int_mm_workspace, quant::int_mm, {a_view, layouts[wants_row_major ? 1 : 0], out});
+      detail::force_portable_tile(-1, 1);
+      EXPECT_EQ(get<int32_t>(out), expected) << tile;
+    }
   }
 }
 

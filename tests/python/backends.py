@@ -14,6 +14,8 @@ import rabbet
 
 ISAS = rabbet._C.ISA_NAMES
 FLOATS = ("float16", "bfloat16", "float32", "float64")
+# The indices of kPortableTiles. A product that has no use for a forced tile plans its own.
+PORTABLE_TILES = range(6)
 GUARD_BYTES = 64
 POISON = 0xA5
 

@@ -79,6 +79,13 @@ def hopper(request):
     rabbet._C.force_hopper_tiles(None)
 
 
+@pytest.fixture(params=[p for p in backends.params(frameworks=["torch"]) if "portable" in p.id])
+def portable(request):
+    """PyTorch on the portable path, whose tile the test may force."""
+    yield from _use(request.param)
+    rabbet._C.force_portable_tile(-1, 1)
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rabbet
-from backends import FLOATS, LAYOUTS, assert_same_bits, round_to
+from backends import FLOATS, LAYOUTS, PORTABLE_TILES, assert_same_bits, round_to
 from rabbet.bits import hamming, matmul, matmul_packed, pack, unpack
 
 SIGNED = ("int8", "int16", "int32", "int64")
@@ -186,6 +186,16 @@ def test_every_hopper_tile(hopper, rng, columns, m, tiles_across, k):
         actual = matmul_packed(hopper.put(a), hopper.put(b), k, out_dtype=dtype)
         assert (hopper.get(actual) == k - 2 * distances(a, b)).all()
     check_epilogues(hopper, rng, m, n, k)
+
+
+@pytest.mark.parametrize("tile", PORTABLE_TILES)
+def test_every_portable_tile(portable, rng, tile):
+    a, b = random_codes(rng, 135, 4200), random_codes(rng, 267, 4200)
+    expected = distances(a, b)
+    for splits in (1, 2):
+        rabbet._C.force_portable_tile(tile, splits)
+        assert_same_bits(portable.get(hamming(portable.put(a), portable.put(b))), expected)
+        check_epilogues(portable, rng, 70, 261, 4200)
 
 
 @pytest.mark.parametrize("width", [97, 2**21])

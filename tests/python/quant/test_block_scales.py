@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rabbet
-from backends import FLOATS, LAYOUTS, round_to
+from backends import FLOATS, LAYOUTS, PORTABLE_TILES, round_to
 from float8_reference import (
     FLOAT8,
     assert_near,
@@ -78,6 +78,13 @@ def test_every_hopper_tile(hopper, columns):
     for splits in (2, 4) if columns <= 128 else ():
         rabbet._C.force_hopper_tiles((1, columns, 1, 1, 227 * 1024, splits))
         check(hopper, 20, 400, 4200)
+
+
+@pytest.mark.parametrize("tile", PORTABLE_TILES)
+def test_every_portable_tile(portable, tile):
+    for splits, m, k in [(1, 130, 4500), (3, 20, 1300)]:
+        rabbet._C.force_portable_tile(tile, splits)
+        check(portable, m, 270, k)
 
 
 def test_batch_axes_whose_scales_have_no_one_stride(torch_backend, rng):

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rabbet
-from backends import LAYOUTS, assert_same_bits, round_to
+from backends import LAYOUTS, PORTABLE_TILES, assert_same_bits, round_to
 from rabbet.quant import int_mm, quantize, scaled_mm
 
 FLOAT8 = torch.float8_e4m3fn
@@ -69,6 +69,14 @@ def test_every_hopper_tile(hopper, rng, columns):
     if columns <= 128:
         rabbet._C.force_hopper_tiles((2, columns, 1, 1, 227 * 1024, 2))
         check_product(hopper, a, weight)
+
+
+@pytest.mark.parametrize("tile", PORTABLE_TILES)
+def test_every_portable_tile(portable, rng, tile):
+    a, weight = (encode(rng.normal(0, 30, (rows, 1300))) for rows in (150, 140))
+    for splits in (1, 3):
+        rabbet._C.force_portable_tile(tile, splits)
+        check_product(portable, a, weight)
 
 
 @pytest.mark.parametrize("out_dtype", ["float16", "bfloat16", "float32"])

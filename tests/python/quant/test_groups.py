@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rabbet
-from backends import LAYOUTS, assert_same_bits
+from backends import LAYOUTS, PORTABLE_TILES, assert_same_bits
 from float8_reference import (
     FLOAT8,
     assert_near,
@@ -124,6 +124,14 @@ def test_every_hopper_tile(hopper, kind, columns):
         rabbet._C.force_hopper_tiles((warpgroups, columns, 1, across, 227 * 1024, 1))
         many_tiles.check(hopper, np.int32([0, 130, 131, 331, 395, 660, 690]), out_dtype="bfloat16")
         long_sums.check(hopper, np.r_[np.arange(39) * 3, 299])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_portable_tile(portable, kind):
+    experts = Experts(kind, 300, 5, 264, 400)
+    for tile in PORTABLE_TILES:
+        rabbet._C.force_portable_tile(tile, 2)
+        experts.check(portable, np.int32([0, 130, 131, 200, 290]))
 
 
 @pytest.mark.parametrize("kind", KINDS[1:])

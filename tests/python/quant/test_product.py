@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rabbet
-from backends import FLOATS, LAYOUTS, assert_same_bits, round_to
+from backends import FLOATS, LAYOUTS, PORTABLE_TILES, assert_same_bits, round_to
 from rabbet.quant import int_mm, quantize, scaled_mm
 
 OUT_DTYPES = ("float16", "bfloat16", "float32")
@@ -99,6 +99,33 @@ def test_k_split_between_blocks(hopper, rng, columns, splits):
 def test_results_that_wait_for_the_next_tile(hopper, rng, columns, k):
     rabbet._C.force_hopper_tiles((2, columns, 2, 1, 227 * 1024, 1))
     check(hopper, rng, 650, 45 * columns + 8, k, ["bfloat16", "float32"], zero_points=k == 400)
+
+
+@pytest.mark.parametrize("tile", PORTABLE_TILES)
+def test_every_portable_tile(portable, rng, tile):
+    for splits, m, n, k in [
+        (1, 150, 300, 2100),
+        (1, 1, 9, 7),
+        (3, 135, 265, 1027),
+        (9, 3, 40, 600),
+    ]:
+        rabbet._C.force_portable_tile(tile, splits)
+        check(portable, rng, m, n, k, ["bfloat16"], zero_points=m > 100)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    [(1, 16, 2), (2, 272, 4100), (33, 144, 333), (64, 400, 1024), (70, 132, 200), (3, 36, 45)],
+)
+def test_row_major_b(backend, rng, m, n, k):
+    a, b, scale_a, scale_b, bias = random_problem(rng, m, n + 16, k)
+    a_in, b_in = backend.put(a), backend.put(np.ascontiguousarray(b))[:, :n]
+    b, scale_b, bias = b[:, :n], scale_b[:n], bias[:n]
+    assert_same_bits(backend.get(int_mm(a_in, b_in)), exact(a, b).astype(np.int32))
+    terms = backend.put(scale_a), backend.put(scale_b), "float16", backend.put(bias)
+    for sums in (None, backend.put(b.sum(0), "int32")):
+        actual = backend.get(scaled_mm(a_in, b_in, *terms, zero_point=5, b_colsum=sums))
+        assert_same_bits(actual, reference(a, b, scale_a, scale_b, "float16", bias, 5))
 
 
 @pytest.mark.parametrize("k", [1, 7, 120, 126, 252])

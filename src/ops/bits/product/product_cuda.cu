@@ -6,6 +6,9 @@ namespace rabbet::detail::gpu {
 namespace {
 
 struct BitMma {
+  using Sum = uint32_t;
+  static constexpr bool kSumsLoosely = false;
+  static constexpr bool kIsRoutine = true;  // On sm_100 and sm_120.
   __device__ static void mma(uint32_t (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     asm("mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32.and.popc"
         " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"

@@ -17,12 +17,14 @@ inline constexpr KernelTraits kInt8Traits{
 inline constexpr KernelTraits kFloat8Traits{.widths = {16, 32, 48, 64, 96, 128, 192},
                                             .group_widths = kGroupWidths,
                                             .least_bytes_per_word = 1,
-                                            .hook_cycles = 50};
+                                            .hook_cycles = 50,
+                                            .sums_floats = true};
 inline constexpr KernelTraits kBlockFloat8Traits{.widths = kByteWidths,
                                                  .group_widths = kGroupWidths,
                                                  .least_bytes_per_word = 1,
                                                  .hook_cycles = 150,
-                                                 .has_block_terms = true};
+                                                 .has_block_terms = true,
+                                                 .sums_floats = true};
 
 /// sums[n] = the sum of row n of b. `constant` is set to `value` by the same launch.
 struct RowSumsProblem {

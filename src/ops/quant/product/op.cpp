@@ -2,6 +2,7 @@
 #include "core/frame.h"
 #include "ops/quant/product/kernels.h"
 #include "ops/quant/scales.h"
+#include "product/portable_plan.h"
 #include "rabbet/quant.h"
 
 namespace rabbet::quant {
@@ -140,31 +141,36 @@ void check_operands(const char* op, const Checker& check, const TensorView& a, c
   }
 }
 
-/// Stages a and b. With `may_shift`, rows of b that TMA cannot address may stay where they are.
+/// Stages a and b. With `may_stay`, b may stay where it is even if it is row-major, or if TMA
+/// cannot address its rows. b() is then no use for summing its columns.
 class Operands {
  public:
-  Operands(Frame& frame, const TensorView& a, const TensorView& b, bool may_shift) {
+  Operands(Frame& frame, const TensorView& a, const TensorView& b, bool may_stay) {
     const TensorView weight = b.transposed();
     const int64_t m = a.numel() / larger(last_size(a.shape), 1);
-    if (const auto in_place = Frame::as_rows(weight, 1); in_place && may_shift) {
+    if (const auto in_place = Frame::as_rows(weight, 1); in_place && may_stay) {
       classes_ = row_classes(m, *in_place, frame.caps());
+    } else if (const auto across = Frame::as_rows(b, 1); across && may_stay) {
+      row_major_b_ = reads_row_major_b(m, *across, frame.caps());
     }
     const int64_t alignment = classes_ > 1 ? 1 : operand_alignment(frame);
     a_ = frame.rows_input(a, alignment);
-    b_ = frame.rows_input(weight, alignment);
+    b_ = frame.rows_input(row_major_b_ ? b : weight, alignment);
   }
 
   [[nodiscard]] const Rows& b() const { return b_; }
 
   Product product(Frame& frame, const KernelTraits& traits, const TensorView& out,
                   const ProductEpilogue auto& epilogue) const {
-    return make_product(frame, traits, a_, b_, frame.rows_output(out), epilogue, classes_);
+    return make_product(frame, traits, a_, b_, frame.rows_output(out), epilogue, classes_, nullptr,
+                        row_major_b_);
   }
 
  private:
   Rows a_;
   Rows b_;
   int classes_ = 1;
+  bool row_major_b_ = false;
 };
 
 size_t size_or_run(const ScaledMmArgs& args, const Context* ctx) {
@@ -186,7 +192,8 @@ size_t size_or_run(const ScaledMmArgs& args, const Context* ctx) {
 
   Frame frame(kOp, args.a.device, ctx);
   if (args.out.numel() == 0) return frame.run([](const Queue&) {});
-  // Shifted rows are multiplied by zeros past their ends, and a float8 NaN there would spread.
+  // Of a b that stays where it is, bytes past K are multiplied by zeros, and a float8 NaN there
+  // would spread.
   const bool is_int8 = args.a.dtype == DType::kInt8;
   const Operands operands(frame, args.a, args.b, is_int8 && (!args.zero_point || args.b_colsum));
   const Scaling scaling(frame, args.scale_a, args.scale_b, args.bias, by_block);

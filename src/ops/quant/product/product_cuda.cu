@@ -9,6 +9,9 @@ namespace {
 constexpr int kThreads = 256;
 
 struct Int8Mma {
+  using Sum = uint32_t;
+  static constexpr bool kSumsLoosely = false;
+  static constexpr bool kIsRoutine = false;
   __device__ static void mma(uint32_t (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"
         " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
@@ -35,9 +38,7 @@ void int8_product(const Product& product, const AnyScheduler& scheduler,
       return sm90::int8_product(product, scheduler, epilogue, queue);
     }
   }
-  std::visit(
-      [&](const auto& tiles) { run_product<Int8Mma>(product, tiles, NoHook{}, epilogue, queue); },
-      scheduler);
+  run_product<Int8Mma, kRowMajorB>(product, scheduler, NoHook{}, epilogue, queue);
 }
 
 void int8_row_sums(const RowSumsProblem& problem, const Queue& queue) {
