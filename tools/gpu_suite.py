@@ -98,6 +98,8 @@ def sanitized(tool: str, *command: str) -> list[str]:
     # Importing PyTorch on a busy host takes longer than the default wait, and a program that the
     # sanitizer has given up on never ends.
     options += ["--launch-timeout", "120", "--kill"]
+    # With host backtraces, memcheck hangs on a test that calls rabbet from several Python threads.
+    options += ["--show-backtrace", "device"]
     return ["compute-sanitizer", *options, "--tool", tool, *command]
 
 
