@@ -22,6 +22,9 @@ TEST_P(Search, FindsTheNearestKeptRows) {
                                        {2, 40000, 32, 3},
                                        {7, 2111, 16, 70},
                                        {130, 300, 144, 1},
+                                       {1, 1500, 12, 200},
+                                       {2050, 70, 3, 2},
+                                       {2050, 5, 3, 9},
                                        {9, 64, 530, 80}}) {
     const auto queries = random_integers<uint8_t>(q * bytes, 0, 255, 1);
     const auto codes = random_integers<uint8_t>(n * bytes, 0, 255);
@@ -129,8 +132,8 @@ TEST_P(Search, ByTanimotoWithAMaskForEachQueryAndWithinARadius) {
 
 TEST_P(Search, AnIndexFindsEachRowByItself) {
   constexpr int64_t kWidth = 128;
-  constexpr int64_t kQueries = 35;
-  for (const auto& [n, size] : {std::pair<int64_t, int64_t>{300, 100}, {40, 1100}}) {
+  for (const auto& [q, n, size] :
+       {std::tuple<int64_t, int64_t, int64_t>{35, 300, 100}, {3, 600, 100}, {35, 40, 1100}}) {
     const int64_t blocks = detail::ceil_div(size, kWidth);
     std::vector<float> identities(blocks * kWidth * kWidth);
     for (int64_t i = 0; i < blocks * kWidth; ++i) identities[i * kWidth + i % kWidth] = 1;
@@ -152,18 +155,18 @@ TEST_P(Search, AnIndexFindsEachRowByItself) {
       return args;
     };
     const detail::CodeArgs rows = code(n, false);
-    const detail::CodeArgs queries = code(kQueries, true);
+    const detail::CodeArgs queries = code(q, true);
     const detail::EstimateArgs args{queries.codes,
                                     queries.terms,
                                     rows.codes,
                                     rows.terms,
-                                    put(std::vector<int32_t>(kQueries, 7)),
+                                    put(std::vector<int32_t>(q, 7)),
                                     put(std::vector<int32_t>(n, 7)),
                                     1,
-                                    poisoned<float>({kQueries, 1}),
-                                    poisoned<int64_t>({kQueries, 1})};
+                                    poisoned<float>({q, 1}),
+                                    poisoned<int64_t>({q, 1})};
     run(detail::search_estimates_workspace, detail::search_estimates, args);
-    std::vector<int64_t> expected(kQueries);
+    std::vector<int64_t> expected(q);
     std::iota(expected.begin(), expected.end(), 0);
     EXPECT_EQ(get<int64_t>(args.rows), expected);
   }
@@ -214,7 +217,7 @@ SearchShape random_shape(std::mt19937& engine) {
           up_to(5e11) - 1,
           up_to(1 << 21) - 1,
           static_cast<int>(up_to(2048)),
-          true,
+          engine() % 4 == 0 ? 4 : 16,
           static_cast<Measure>(engine() % 3)};
 }
 
@@ -232,7 +235,7 @@ TEST(SearchPlan, TheOrderVisitsEachTileOnce) {
 }
 
 void expect_within_limits(const SearchShape& shape, const GpuSearchPlan& plan) {
-  const int tile_rows = plan.hopper ? ScanLayout::kTileRows : GpuSearchPlan::kPortableTileRows;
+  const int tile_rows = plan.tile_rows;
   EXPECT_EQ(plan.order.count, ceil_div(shape.codes, tile_rows));
   EXPECT_LE(plan.seed_tiles, plan.order.count);
   EXPECT_LE(plan.rounds, GpuSearchPlan::kMostRounds);
@@ -245,7 +248,7 @@ void expect_within_limits(const SearchShape& shape, const GpuSearchPlan& plan) {
   const int room = plan.capacity - GpuSearchPlan::kListLanes;
   EXPECT_TRUE(room >= shape.k + (plan.capacity - shape.k) / 4 ||
               room >= ceil_div(plan.order.count, plan.workers) * tile_rows);
-  if (!plan.hopper) return;
+  if (plan.scan != GpuScan::kHopper) return;
   EXPECT_LE(plan.layout.shared_bytes, ScanLayout::kMaxSharedBytes);
   EXPECT_EQ(plan.layout.queries_offset % 1024 + plan.layout.states_offset % 16, 0);
   // Otherwise the ring would wait for a stage that is never freed.
@@ -261,6 +264,23 @@ TEST(SearchPlan, GpuPlansKeepTheirLimits) {
     const DeviceCaps caps{.cuda = true, .hopper = i % 4 != 0, .sm_count = i % 3 == 0 ? 7 : 132};
     expect_within_limits(shape, plan_gpu_search(shape, caps));
   }
+}
+
+TEST(SearchPlan, EachKindOfShapeGetsItsScan) {
+  const auto scan = [](const SearchShape& shape, bool hopper) {
+    return plan_gpu_search(shape, {.cuda = true, .hopper = hopper, .sm_count = 132}).scan;
+  };
+  constexpr int64_t kMany = 5'000'000;
+  EXPECT_EQ(scan({500, kMany, 96, 10}, true), GpuScan::kHopper);
+  EXPECT_EQ(scan({500, kMany, 96, 10}, false), GpuScan::kHeld);
+  EXPECT_EQ(scan({500, kMany, 192, 10}, false), GpuScan::kStaged);
+  EXPECT_EQ(scan({500, 1000, 96, 10}, false), GpuScan::kDirect);
+  EXPECT_EQ(scan({2, kMany, 97, 10, 1}, true), GpuScan::kDirect);
+  EXPECT_EQ(scan({2, kMany, 8, 10, 8}, true), GpuScan::kShortRows);
+  EXPECT_TRUE(FewCodes::suits({kMany, 1000, 96, 10}));
+  EXPECT_FALSE(FewCodes::suits({100, 1000, 96, 10}));
+  EXPECT_FALSE(FewCodes::suits({kMany, 1000, 96, FewCodes::kMostNeighbors + 1}));
+  EXPECT_FALSE(FewCodes::suits({kMany, (1 << FewCodes::kIdBits) + 1, 1, 1}));
 }
 
 TEST(SearchPlan, CpuPlansKeepTheirLimits) {

@@ -228,10 +228,12 @@ class Index:
             )
             # An estimate of a small squared distance may be negative.
             scores = costs.clip(0, None) + 0 if self._metric == "l2" else 0 - costs
+            kind = result_kind(op, queries, self.device)
+            results = arrays.move_beside(scores, kind), arrays.move_beside(ids, kind)
+            # This waits for a GPU, so it comes after all that the host can do meanwhile.
             if arrays.stream_of(estimates) is not None:
                 self._check_finite(op, "queries", estimates, None)
-            kind = result_kind(op, queries, self.device)
-            return arrays.move_beside(scores, kind), arrays.move_beside(ids, kind)
+            return results
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the index to one file. An old file is replaced only once the new one is whole."""

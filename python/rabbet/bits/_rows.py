@@ -80,12 +80,16 @@ class Rows:
         self.mapped = mapped
         """If so, the codes and kept vectors are a file's, and never move into memory."""
         self._lookup: _Lookup | None = None
+        self._filled: dict[str, Array] = {}
         self.columns["ids"] = _empty_like(columns["ids"], self.count + 1)
         self.columns["ids"][:-1] = columns["ids"]
         self.columns["ids"][-1] = -1
 
     def __getitem__(self, name: str) -> Array:
-        return self.columns[name][: self.count]
+        # Slicing a tensor takes microseconds, during which a search's GPU would have nothing to do.
+        if name not in self._filled:
+            self._filled[name] = self.columns[name][: self.count]
+        return self._filled[name]
 
     def append(self, columns: dict[str, Array], ids: Array) -> None:
         """`ids` are the column of that name again, on the host."""
@@ -96,7 +100,7 @@ class Rows:
             self.columns[name][self.count : end] = column
         if self._lookup is not None:
             self._lookup.add(ids, np.arange(self.count, end))
-        self.count = end
+        self.count, self._filled = end, {}
 
     def has(self, ids: Array) -> Array:
         return self._find(ids, forget=False) >= 0
@@ -132,7 +136,7 @@ class Rows:
             moved[name] = _empty_like(column, capacity + (name == "ids"))
             moved[name][:count] = column[rows]
         moved["ids"][-1] = -1
-        self.columns = moved
+        self.columns, self._filled = moved, {}
 
     def _find(self, ids: Array, *, forget: bool) -> Array:
         # An index that only counts its ids on, and removes none, never pays for a lookup.

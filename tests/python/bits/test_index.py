@@ -1,5 +1,7 @@
 import concurrent.futures
+import functools
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -89,7 +91,9 @@ def test_the_best_are_the_first_of_all_rows_on_every_path(backend, rng, q, n, si
     )
 
 
-@pytest.mark.parametrize(("q", "n", "size"), [(700, 150_000, 128), (40, 600, 8200)])
+@pytest.mark.parametrize(
+    ("q", "n", "size"), [(700, 150_000, 128), (9, 150_000, 640), (40, 600, 8200)]
+)
 @pytest.mark.large
 def test_a_gpu_gives_what_the_cpu_does(gpu, rng, q, n, size):
     vectors, queries = normal(rng, n, size), normal(rng, q, size)
@@ -235,6 +239,39 @@ def test_an_id_may_be_a_numpy_scalar(rng):
     assert len(index) == 2
 
 
+def peak_bytes(work, on_gpu):
+    """The most memory that `work` has at one time, beyond what was there before it."""
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def test_the_peak_memory_of_an_add_is_that_of_its_batch(framework, rng):
+    if framework.framework != ("torch" if framework.on_gpu else "numpy"):
+        pytest.skip("this framework does not report its peak memory")
+    batch = framework.put(normal(rng, 100, 128))
+    peaks = []
+    for rows in (1000, 50_000):
+        index = filled(framework.put(normal(rng, rows, 128)), keep="float16")
+        index.add(batch)  # This makes room for half as many rows again.
+        peaks.append(peak_bytes(functools.partial(index.add, batch), framework.on_gpu))
+    # Even one byte for each row of the larger index would show.
+    assert batch.nbytes < peaks[1] < min(peaks[0] + 10_000, 4 * batch.nbytes)
+
+
+def test_a_large_add_is_coded_in_parts(rng):
+    vectors = normal(rng, 80_000, 128)
+    index = bits.Index(vectors[:9])
+    assert peak_bytes(lambda: index.add(vectors), False) < vectors.nbytes / 3
+
+
 def test_a_refused_add_changes_nothing(framework, rng):
     good = normal(rng, 2, 6)
     index = filled(framework.put(good), metric="dot", keep="float16")
@@ -302,7 +339,7 @@ def test_a_search_can_be_captured(gpu, rng):
     assert ids.tolist() == [[7], [8], [9]]
 
 
-def test_a_search_sees_all_of_a_change_or_none(torch_device, rng):
+def test_other_threads_see_all_of_a_change_or_none(torch_device, rng):
     vectors = torch_device.put(normal(rng, 50, 8))
     index = filled(vectors)
 

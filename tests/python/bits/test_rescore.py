@@ -50,9 +50,10 @@ def test_the_order_of_special_values(backend):
         pytest.param(2, 5, 4, 0, 2, id="no-candidates"),
         pytest.param(2, 9, 0, 6, 4, id="no-elements"),
         pytest.param(9, 300, 1111, 41, 10, id="ragged-rows"),
+        pytest.param(900, 40, 13, 30, 30, id="short-rows-and-repeated-ids"),
         pytest.param(3, 50, 33, 20, 3000, id="k-past-c"),
-        pytest.param(2, 4000, 3, 3072, 3072, id="fills-shared-memory"),
-        pytest.param(2, 4000, 3, 7001, 2500, id="past-shared-memory"),
+        pytest.param(6, 4000, 3, 3072, 3072, id="fills-shared-memory"),
+        pytest.param(3, 4000, 3, 7001, 2500, id="past-shared-memory"),
     ],
 )
 def test_small_integers_are_exact(backend, rng, q, n, d, c, k):

@@ -67,7 +67,7 @@ def test_small_cases(backend):
         pytest.param(7, 257, 97, 1, id="unaligned-rows"),
         pytest.param(65, 3000, 48, 100, id="two-warpgroups"),
         pytest.param(1100, 2500, 128, 4, id="many-groups"),
-        pytest.param(20_000, 400, 4, 2, id="several-batches"),
+        pytest.param(20_000, 400, 4, 33, id="several-batches"),
         pytest.param(130, 1500, 208, 7, id="two-stages-a-tile"),
         pytest.param(70, 900, 1100, 9, id="tile-longer-than-the-ring"),
         pytest.param(3, 70, 9001, 5, id="queries-past-shared-memory"),
@@ -78,6 +78,25 @@ def test_small_cases(backend):
 )
 def test_matches_reference(backend, rng, q, n, width, k):
     assert_exact(backend, random_codes(rng, q, width), random_codes(rng, n, width), k)
+
+
+@pytest.mark.parametrize(
+    ("q", "n", "width", "k"),
+    [
+        pytest.param(1, 300_001, 8, 10, id="short-rows-seeded-by-tiles"),
+        pytest.param(2, 530_001, 4, 300, id="short-rows-in-place"),
+        pytest.param(5, 9000, 12, 1, id="short-rows-in-words"),
+        pytest.param(1, 5000, 64, 2048, id="short-rows-in-pieces"),
+        pytest.param(2100, 16, 32, 1, id="few-codes"),
+        pytest.param(2049, 3, 1, 4, id="few-codes-k-past-n"),
+        pytest.param(2050, 700, 2, 32, id="few-codes-mostly-ties"),
+        pytest.param(2063, 130, 97, 5, id="few-codes-partial-pieces"),
+    ],
+)
+def test_few_queries_among_short_codes_and_many_among_few(torch_backend, rng, q, n, width, k):
+    queries, codes = random_codes(rng, q, width), random_codes(rng, n, width)
+    for mask in (None, rng.random(n) < 0.4):
+        assert_exact(torch_backend, queries, codes, k, mask)
 
 
 @given(
@@ -103,17 +122,18 @@ def arranged(codes, query, order):
 
 
 @pytest.mark.parametrize("order", ["sorted", "reversed", "equal"])
-@pytest.mark.parametrize("k", [10, 700])
-def test_orders_that_fill_the_lists(torch_backend, rng, order, k):
-    queries = random_codes(rng, 2, 16)[[0] * 17 + [1]]
+@pytest.mark.parametrize(("alike", "k"), [(17, 10), (17, 700), (1, 10)])
+def test_orders_that_fill_the_lists(torch_backend, rng, order, alike, k):
+    queries = random_codes(rng, 2, 16)[[0] * alike + [1]]
     assert_exact(
         torch_backend, queries, arranged(random_codes(rng, 60_000, 16), queries[0], order), k
     )
 
 
-def test_a_mask_that_hides_the_sample(torch_backend, rng):
+@pytest.mark.parametrize("q", [2, 20])
+def test_a_mask_that_hides_the_sample(torch_backend, rng, q):
     rows = np.arange(100_000)
-    queries, codes = random_codes(rng, 20, 16), random_codes(rng, len(rows), 16)
+    queries, codes = random_codes(rng, q, 16), random_codes(rng, len(rows), 16)
     assert_exact(torch_backend, queries, codes, 30, (rows > 70_100) & (rows < 70_900))
 
 

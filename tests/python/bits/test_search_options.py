@@ -87,6 +87,8 @@ SHAPES = [
     pytest.param(65, 1500, 48, 100, id="two-warpgroups"),
     pytest.param(600, 300, 128, 4, id="many-groups"),
     pytest.param(130, 600, 272, 7, id="three-stages-a-tile"),
+    pytest.param(40, 200, 111, 3, id="partial-pieces"),
+    pytest.param(35, 200, 134, 3, id="partial-pieces-in-two-stages"),
     pytest.param(5, 300, 2048, 400, id="longest-rows"),
 ]
 

@@ -1,5 +1,5 @@
 // Coding vectors on any GPU. A warp centers a row, a thread rotates one element of several rows,
-// and a warp codes a row.
+// and a warp codes a row. With few rows, a block takes the place of each warp.
 #include "cuda/scalar.cuh"
 #include "ops/bits/index/math.h"
 
@@ -11,6 +11,9 @@ static_assert(kSumParts == kWarpSize);
 
 /// A lane reads only the elements that it wrote, so the warp never has to wait for itself.
 struct OneWarp {
+  static constexpr int kSize = kWarpSize;
+  static constexpr int kBlockThreads = kThreads;
+
   template <class Function>
   __device__ static void visit_float(DType dtype, const Function& function) {
     visit_on_device(TypeList<Float16, BFloat16, float, double>{}, dtype, function);
@@ -30,15 +33,41 @@ struct OneWarp {
   }
 };
 
-template <bool kRotated>
-__global__ void __launch_bounds__(kThreads, 4)
+/// For a few rows, whose passes over their elements would each take a warp many trips to memory.
+/// The first warp still adds up the sums, since their order is fixed.
+struct OneBlock : OneWarp {
+  static constexpr int kSize = 512;
+  static constexpr int kBlockThreads = kSize;
+
+  template <class Function>
+  __device__ static void each(int count, const Function& function) {
+    for (int i = threadIdx.x; i < count; i += kSize) function(i);
+    __syncthreads();
+  }
+
+  template <class Function>
+  __device__ static double sum(int count, const Function& function) {
+    __shared__ double shared;
+    if (threadIdx.x < kWarpSize) {
+      const double total = OneWarp::sum(count, function);
+      if (threadIdx.x == 0) shared = total;
+    }
+    __syncthreads();
+    const double total = shared;
+    __syncthreads();
+    return total;
+  }
+};
+
+template <class Team, bool kRotated>
+__global__ void __launch_bounds__(Team::kBlockThreads, kThreads * 4 / Team::kBlockThreads)
     row_kernel(const __grid_constant__ CodeProblem problem) {
-  const int64_t row = global_thread() / kWarpSize;
+  const int64_t row = global_thread() / Team::kSize;
   if (row >= problem.vectors.count) return;
   if constexpr (kRotated) {
-    code_rotated(OneWarp{}, problem, row);
+    code_rotated(Team{}, problem, row);
   } else {
-    center(OneWarp{}, problem, row);
+    center(Team{}, problem, row);
   }
 }
 
@@ -75,19 +104,21 @@ __global__ void __launch_bounds__(kThreads, 4)
   }
 }
 
-template <int kRows, int kDepth>
-void rotate(const CodeProblem& problem, const Queue& queue) {
-  const int64_t blocks = ceil_div(problem.vectors.count, kRows) * (problem.bits() / kThreads);
+template <class Team, int kRows, int kDepth>
+void code_by(const CodeProblem& problem, const Queue& queue) {
+  const int64_t count = problem.vectors.count;
+  const Grid rows{ceil_div(count * Team::kSize, Team::kBlockThreads), Team::kBlockThreads};
+  launch(row_kernel<Team, false>, rows, queue.stream, problem);
+  const int64_t blocks = ceil_div(count, kRows) * (problem.bits() / kThreads);
   launch(rotate_kernel<kRows, kDepth>, {blocks, kThreads}, queue.stream, problem);
+  launch(row_kernel<Team, true>, rows, queue.stream, problem);
 }
 
 }  // namespace
 
 void code_vectors(const CodeProblem& problem, const Queue& queue) {
-  const Grid rows{ceil_div(problem.vectors.count * kWarpSize, kThreads), kThreads};
-  launch(row_kernel<false>, rows, queue.stream, problem);
-  (problem.vectors.count <= 128 ? rotate<1, 32> : rotate<8, 8>)(problem, queue);
-  launch(row_kernel<true>, rows, queue.stream, problem);
+  (problem.vectors.count <= 128 ? code_by<OneBlock, 1, 32> : code_by<OneWarp, 8, 8>)(problem,
+                                                                                     queue);
 }
 
 }  // namespace rabbet::detail::gpu

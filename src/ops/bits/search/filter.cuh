@@ -1,5 +1,5 @@
-// From a warp's tensor-core results to its queries' lists. Both GPU scans end in this for a plain
-// Hamming search, and in sieve.cuh for any other.
+// From a warp's tensor-core results to its queries' lists. The Hopper and the direct scan end in
+// this for a plain Hamming search, and in sieve.cuh for any other.
 //
 // The warp has 16 queries and a tile of 64 kChains codes. As both matrix instructions leave them, a
 // thread holds codes 8 j + 2 (lane % 4) + {0, 1} for queries lane / 4 + {0, 8}, in
@@ -35,14 +35,21 @@ struct alignas(16) QueryState {
   }
 };
 
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+__device__ __forceinline__ int64_t first_tile_of(const SearchRound& round, int worker) {
+  return wrapped_sum(round.first_tile, round.order.at(worker), round.order.count);
+}
+
 /// Calls function(first row, first row of the next tile) for each tile of a worker.
 template <class Index, class Function>
 __device__ __forceinline__ void for_each_tile(const SearchRound& round, int worker, int tile_rows,
                                               const Function& function) {
   const auto count = static_cast<Index>(round.order.count);
   const auto step = static_cast<Index>(round.worker_step);
-  auto tile =
-      static_cast<Index>(wrapped_sum(round.first_tile, round.order.at(worker), round.order.count));
+  auto tile = static_cast<Index>(first_tile_of(round, worker));
 #pragma unroll 1
   for (auto left = static_cast<Index>(round.tiles - worker); left > 0; left -= round.workers) {
     const Index next = wrapped_sum(tile, step, count);

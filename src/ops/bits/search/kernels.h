@@ -68,6 +68,13 @@ struct SearchOptions {
   Matches matches;
 };
 
+/// The most bytes, up to 16, at whose multiples all the rows start.
+inline int alignment_of(const Rows& rows) {
+  int bytes = 16;
+  while (!rows.rows_aligned(bytes)) bytes /= 2;
+  return bytes;
+}
+
 /// A batch of queries, and the workers' lists for them. A row of `queries` has all of a query's
 /// planes, each as long as a code.
 struct SearchProblem {
@@ -142,7 +149,10 @@ struct RescoreProblem {
 
   /// Writes one result from a query's candidates, of which the first k are sorted.
   RABBET_HOST_DEVICE void write(int64_t query, int64_t rank, const Scored* sorted) const {
-    const Scored result = rank < candidate_count ? sorted[rank] : Scored::skipped();
+    write(query, rank, rank < candidate_count ? sorted[rank] : Scored::skipped());
+  }
+
+  RABBET_HOST_DEVICE void write(int64_t query, int64_t rank, Scored result) const {
     scores[query * k + rank] = result.score();
     ids[query * k + rank] = result.id;
   }
@@ -169,6 +179,11 @@ void rank(const RescoreProblem& problem, int64_t query);
 namespace gpu {
 void scan(const SearchProblem& problem, const SearchRound& round, const Queue& queue);
 void sieve(const SearchProblem& problem, const SearchRound& round, const Queue& queue);
+void scan_held(const SearchProblem& problem, const SearchRound& round, const Queue& queue);
+void scan_staged(const SearchProblem& problem, const SearchRound& round, const Queue& queue);
+void scan_short_rows(const SearchProblem& problem, const SearchRound& round, const Queue& queue);
+/// The whole search, for a shape that FewCodes suits.
+void search_few_codes(const SearchProblem& problem, const Queue& queue);
 void merge(const SearchProblem& problem, const SearchRound& round, const Queue& queue);
 /// Fills mask_bits from query_masks, in the order in which a Sieve's lanes want them.
 void pack_masks(const SearchProblem& problem, const Queue& queue);

@@ -67,21 +67,88 @@ bool divide_for_hopper(const SearchShape& shape, int sm_count, GpuSearchPlan& pl
   plan.layout = lay_out_scan(shape, plan.group_queries, blocks);
   const int64_t list_bytes =
       plan.batch_queries * plan.workers * plan.capacity * int64_t{sizeof(Key)};
-  if (!shape.sieves() && plan.group_queries == step &&
-      shape.bytes <= ScanLayout::kMostBytesInTurns && 2 * list_bytes <= kListBudgetBytes) {
+  // A sieve takes longer than the plain filter, so it gains from turns on longer rows too.
+  const int most_bytes = shape.sieves() ? ScanLayout::kBlockBytes : ScanLayout::kMostBytesInTurns;
+  if (plan.group_queries == step && shape.bytes <= most_bytes &&
+      2 * list_bytes <= kListBudgetBytes) {
     plan.worker_lists = 2;
   }
   return true;
 }
 
+/// How many workers of each kind of portable scan an SM holds, and the queries that each has.
+struct PortableWorkers {
+  int per_sm;
+  int queries;
+};
+
+PortableWorkers workers_of(GpuScan scan, const SearchShape& shape) {
+  const int digits = digits_of(shape);
+  switch (scan) {
+    case GpuScan::kShortRows: return {16, GpuSearchPlan::kMostShortQueries};
+    case GpuScan::kHeld: return {12, GpuSearchPlan::kBlockQueries / digits};
+    case GpuScan::kStaged: return {3, GpuSearchPlan::kBlockQueries / planes_of(shape.measure)};
+    default:
+      // A sieve's warps have more registers, so fewer fit.
+      return {shape.sieves() ? 12 : 16, GpuSearchPlan::kWarpQueries};
+  }
+}
+
+int64_t most_lists(const GpuSearchPlan& plan) {
+  return kListBudgetBytes / (plan.capacity * int64_t{sizeof(Key)});
+}
+
+/// Whether counting bits without the tensor cores is the faster.
+bool has_short_rows(const SearchShape& shape) {
+  // A query's share of the time for a row, as bytes, is the row's length and eight more.
+  constexpr int kMostWork = 160;
+  static_assert(kMostWork / (4 + 8) <= GpuSearchPlan::kMostShortQueries);
+  return !shape.sieves() && shape.alignment >= 4 && shape.bytes > 0 && shape.bytes % 4 == 0 &&
+         shape.bytes <= GpuSearchPlan::kMostShortBytes &&
+         shape.queries <= kMostWork / (shape.bytes + 8);
+}
+
+GpuScan choose_portable(const SearchShape& shape, int sm_count, const GpuSearchPlan& plan) {
+  if (shape.alignment < 16 || shape.bytes == 0) return GpuScan::kDirect;
+  // A small search is over sooner if it is spread over many workers with few queries each.
+  const double work = static_cast<double>(round_up(shape.queries, GpuSearchPlan::kWarpQueries)) *
+                      static_cast<double>(shape.codes) *
+                      static_cast<double>(larger(shape.bytes, 128));
+  if (!shape.sieves() && work < 0x1p32) return GpuScan::kDirect;
+  // The more queries a worker has, the more lists it takes to keep every SM busy. The plain search
+  // has the direct scan to fall back on, and so also keeps them under half a byte for each
+  // distance.
+  const auto has_lists = [&](GpuScan scan) {
+    const auto [per_sm, queries] = workers_of(scan, shape);
+    const int64_t lists = int64_t{per_sm} * sm_count * smaller<int64_t>(queries, shape.queries);
+    const int64_t bytes_each = lists * plan.capacity * int64_t{sizeof(Key)} / shape.queries;
+    return lists <= 2 * most_lists(plan) && (shape.sieves() || bytes_each <= shape.codes / 2);
+  };
+  if (shape.bytes <= GpuSearchPlan::kMostHeldBytes && has_lists(GpuScan::kHeld)) {
+    return GpuScan::kHeld;
+  }
+  const bool stages = shape.measure == Measure::kEstimate || has_lists(GpuScan::kStaged);
+  return stages ? GpuScan::kStaged : GpuScan::kDirect;
+}
+
 void divide_for_portable(const SearchShape& shape, int sm_count, GpuSearchPlan& plan) {
-  // A sieve's warps have more registers, so fewer fit.
-  const int64_t warps = int64_t{shape.sieves() ? 12 : 16} * sm_count;
-  const int64_t lists = kListBudgetBytes / (plan.capacity * int64_t{sizeof(Key)});
-  plan.group_queries = GpuSearchPlan::kWarpQueries / digits_of(shape);
-  plan.batch_queries = even_part(shape.queries, smaller(2 * warps, lists / 8));
-  plan.workers = static_cast<int>(smaller(warps / ceil_div(plan.batch_queries, plan.group_queries),
-                                          lists / plan.batch_queries));
+  plan.tile_rows = plan.scan == GpuScan::kShortRows ? GpuSearchPlan::kShortTileRows
+                                                    : GpuSearchPlan::kPortableTileRows;
+  const auto [per_sm, queries] = workers_of(plan.scan, shape);
+  const int64_t all_workers = int64_t{per_sm} * sm_count;
+  // Groups share the workers equally, and few groups leave few workers over.
+  const int64_t least_workers = std::clamp<int64_t>(ceil_div(shape.codes, plan.tile_rows), 1, 8);
+  const int64_t most_groups =
+      larger(all_workers / (plan.scan == GpuScan::kHeld ? 8 : least_workers), 1);
+  plan.group_queries = queries;
+  plan.batch_queries =
+      even_part(shape.queries, smaller(most_groups * queries, most_lists(plan) / 8));
+  plan.workers = static_cast<int>(smaller(all_workers / ceil_div(plan.batch_queries, queries),
+                                          most_lists(plan) / plan.batch_queries));
+  // One block too many would run after all the others.
+  if (plan.scan == GpuScan::kHeld && plan.workers > GpuSearchPlan::kHeldWorkers) {
+    plan.workers -= plan.workers % GpuSearchPlan::kHeldWorkers;
+  }
 }
 
 /// A round that makes the scanned rows `growth` times as many lists about k (growth - 1) keys for a
@@ -164,11 +231,22 @@ CpuSearchPlan plan_cpu_search(const SearchShape& shape, int threads) {
   return plan;
 }
 
-int64_t code_alignment(int64_t queries, int64_t codes, const DeviceCaps& caps) {
-  // The portable scan reads any rows, but slowly for more than two warps of queries. On Hopper a
-  // small copy costs less than that scan's longer start.
-  const bool in_place =
-      queries <= 2 * GpuSearchPlan::kWarpQueries && (!caps.hopper || codes >= 1 << 19);
+bool FewCodes::suits(const SearchShape& shape) {
+  // A warp goes through the tiles alone, at about a microsecond for every 128 bytes of their rows.
+  // That pays only with queries enough to keep the GPU busy meanwhile.
+  const int64_t steps = ceil_div(shape.codes, GpuSearchPlan::kPortableTileRows) *
+                        larger(ceil_div(shape.bytes, 128), 1);
+  return !shape.sieves() && shape.k <= kMostNeighbors && shape.bytes <= kMostBytes &&
+         steps <= (1 << kIdBits) / GpuSearchPlan::kPortableTileRows &&
+         shape.queries >= 128 * larger(steps, 4);
+}
+
+int64_t code_alignment(Measure measure, int64_t queries, int64_t codes, const DeviceCaps& caps) {
+  // The direct scan reads any rows but an index's, though slowly for more than two warps of
+  // queries. On Hopper a small copy costs less than that scan's longer start.
+  const bool in_place = measure != Measure::kEstimate &&
+                        queries <= 2 * GpuSearchPlan::kWarpQueries &&
+                        (!caps.hopper || codes >= 1 << 19);
   return caps.cuda && !in_place ? 16 : 1;
 }
 
@@ -176,12 +254,18 @@ GpuSearchPlan plan_gpu_search(const SearchShape& shape, const DeviceCaps& caps) 
   GpuSearchPlan plan{};
   plan.capacity = shape.k + larger(shape.k / 2, 64);
   // TMA takes no empty matrix, and its coordinates have 32 bits.
-  plan.hopper = caps.hopper && shape.aligned && shape.bytes > 0 && shape.codes > 0 &&
-                shape.codes <= INT32_MAX - ScanLayout::kTileRows &&
-                divide_for_hopper(shape, caps.sm_count, plan);
-  if (!plan.hopper) divide_for_portable(shape, caps.sm_count, plan);
+  if (!has_short_rows(shape) && caps.hopper && shape.alignment == 16 && shape.bytes > 0 &&
+      shape.codes > 0 && shape.codes <= INT32_MAX - ScanLayout::kTileRows &&
+      divide_for_hopper(shape, caps.sm_count, plan)) {
+    plan.scan = GpuScan::kHopper;
+    plan.tile_rows = ScanLayout::kTileRows;
+  } else {
+    plan.scan =
+        has_short_rows(shape) ? GpuScan::kShortRows : choose_portable(shape, caps.sm_count, plan);
+    divide_for_portable(shape, caps.sm_count, plan);
+  }
 
-  const int tile_rows = plan.hopper ? ScanLayout::kTileRows : GpuSearchPlan::kPortableTileRows;
+  const int tile_rows = plan.tile_rows;
   plan.order = spread_order(ceil_div(shape.codes, tile_rows));
   plan.workers = static_cast<int>(std::clamp<int64_t>(
       smaller<int64_t>(plan.workers, plan.order.count), 1, GpuSearchPlan::kMostWorkers));

@@ -18,12 +18,12 @@ struct SearchShape {
   int64_t codes;
   int64_t bytes;
   int k;
-  bool aligned = true;  ///< The codes start at multiples of 16 bytes.
+  int alignment = 16;  ///< The most bytes, up to 16, at whose multiples all the codes start.
   Measure measure = Measure::kHamming;
   bool masks_each = false;  ///< Each query has a mask of its own.
   bool has_radius = false;  ///< Then k is 1.
 
-  /// Whether the scan ends in the general sieve. The plain Hamming search has a faster filter.
+  /// Whether the scan must end in the general sieve. The plain Hamming search has faster ways.
   [[nodiscard]] bool sieves() const {
     return measure != Measure::kHamming || masks_each || has_radius;
   }
@@ -72,6 +72,15 @@ struct ScanLayout {
   int shared_bytes;
 };
 
+/// The kernels that can scan on a GPU. All but the first run on any.
+enum class GpuScan : uint8_t {
+  kHopper,     ///< scan_sm90.cuh
+  kHeld,       ///< held_cuda.cu
+  kStaged,     ///< staged_cuda.cu
+  kDirect,     ///< scan_cuda.cu
+  kShortRows,  ///< short_rows_cuda.cu
+};
+
 /// On a GPU each round scans the next stretch of the tile order, and a merge of the workers' lists
 /// then gives all of them the bound for the next. A seeding round comes first: it lists only the
 /// best of every kChainRows rows, for a first bound, and its tiles are scanned again.
@@ -86,9 +95,18 @@ struct GpuSearchPlan {
   /// A query's packed mask has this many bytes for each ScanLayout::kTileRows rows.
   static constexpr int kMaskTileBytes = ScanLayout::kTileRows / 8;
 
-  bool hopper;
+  static constexpr int kShortTileRows = 256;
+  static constexpr int kMostShortQueries = 16;
+  static constexpr int kMostShortBytes = 48;
+  static constexpr int kMostHeldBytes = 128;
+  static constexpr int kHeldWorkers = 4;  ///< In one block.
+  /// The queries of a block in the held and the staged scan, unless they are an index's.
+  static constexpr int kBlockQueries = 128;
+
+  GpuScan scan;
+  int tile_rows;
   ScanLayout layout;
-  int group_queries;      ///< The queries of one block on Hopper, and otherwise of one warp.
+  int group_queries;      ///< The queries of one worker.
   int64_t batch_queries;  ///< The queries that have lists at one time.
   int workers;            ///< The workers of one group of queries.
   /// 2 where a block's warpgroups have the same queries and take its tiles in turn; otherwise 1.
@@ -100,8 +118,17 @@ struct GpuSearchPlan {
   int64_t round_ends[kMostRounds];
 };
 
+/// Many queries among few codes need no lists, rounds or merge: see few_codes_cuda.cu.
+struct FewCodes {
+  static constexpr int kMostNeighbors = 32;
+  static constexpr int kIdBits = 13;
+  static constexpr int kMostBytes = 1 << 13;
+
+  static bool suits(const SearchShape& shape);
+};
+
 /// The bytes at whose multiples the codes must start, or else be copied.
-int64_t code_alignment(int64_t queries, int64_t codes, const DeviceCaps& caps);
+int64_t code_alignment(Measure measure, int64_t queries, int64_t codes, const DeviceCaps& caps);
 
 GpuSearchPlan plan_gpu_search(const SearchShape& shape, const DeviceCaps& caps);
 

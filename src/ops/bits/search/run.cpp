@@ -47,7 +47,25 @@ size_t search_on_cpu(Frame& frame, const SearchShape& shape, SearchProblem probl
 }
 
 #ifdef RABBET_WITH_CUDA
+void scan(const SearchShape& shape, const GpuSearchPlan& plan, const SearchProblem& batch,
+          const SearchRound& round, const Queue& queue) {
+  switch (plan.scan) {
+    case GpuScan::kHopper:
+      if constexpr (kBuiltForHopper) {
+        (shape.sieves() ? sm90::sieve : sm90::scan)(batch, round, plan, queue);
+      }
+      return;
+    case GpuScan::kHeld: return gpu::scan_held(batch, round, queue);
+    case GpuScan::kStaged: return gpu::scan_staged(batch, round, queue);
+    case GpuScan::kDirect: return (shape.sieves() ? gpu::sieve : gpu::scan)(batch, round, queue);
+    case GpuScan::kShortRows: return gpu::scan_short_rows(batch, round, queue);
+  }
+}
+
 size_t search_on_gpu(Frame& frame, const SearchShape& shape, SearchProblem problem) {
+  if (FewCodes::suits(shape)) {
+    return frame.run([&](const Queue& queue) { gpu::search_few_codes(problem, queue); });
+  }
   const GpuSearchPlan plan = plan_gpu_search(shape, frame.caps());
   take_lists(frame, plan, plan.workers * plan.worker_lists, problem);
   auto* standings = frame.take<Standing>(plan.batch_queries);
@@ -75,11 +93,7 @@ size_t search_on_gpu(Frame& frame, const SearchShape& shape, SearchProblem probl
                                 .last = last,
                                 .standings = standings,
                                 .best = best};
-        if (!plan.hopper) {
-          (shape.sieves() ? gpu::sieve : gpu::scan)(batch, round, queue);
-        } else if constexpr (kBuiltForHopper) {
-          (shape.sieves() ? sm90::sieve : sm90::scan)(batch, round, plan, queue);
-        }
+        scan(shape, plan, batch, round, queue);
         if (!shape.has_radius) gpu::merge(batch, round, queue);
         first = false;
       };
@@ -100,8 +114,8 @@ SearchProblem start_search(Frame& frame, const TensorView& queries, const Tensor
                            int64_t k, Measure measure) {
   SearchProblem problem{};
   problem.queries = frame.rows_input(queries, frame.caps().cuda ? 16 : 1);
-  problem.codes =
-      frame.rows_input(codes, code_alignment(problem.queries.count, codes.shape[0], frame.caps()));
+  problem.codes = frame.rows_input(
+      codes, code_alignment(measure, problem.queries.count, codes.shape[0], frame.caps()));
   problem.k = static_cast<int>(k);
   problem.out.measure = measure;
   return problem;
@@ -113,7 +127,7 @@ size_t run_search(Frame& frame, SearchProblem problem, bool masks_each, bool has
                           .codes = problem.codes.count,
                           .bytes = problem.codes.length,
                           .k = problem.k,
-                          .aligned = problem.codes.rows_aligned(16),
+                          .alignment = alignment_of(problem.codes),
                           .measure = problem.measure(),
                           .masks_each = masks_each,
                           .has_radius = has_radius};

@@ -59,12 +59,14 @@ struct Scan {
   int span_bytes;  ///< A row's length, rounded up to whole stages.
   /// What TMA writes of a row in a stage. It is slow to fill most of a wide box with zeros.
   int box_bytes;
+  /// The two warpgroups have the same queries, and take the tiles in turn.
+  bool takes_turns;
 };
 
 /// If a row fits in one stage, kDepth is the number of wgmma instructions that it takes, and
 /// otherwise 0. For such short rows the loops of the general case would cost as much as the filter.
-/// With kTakesTurns, two warpgroups have the same queries and take the tiles in turn. Each row of
-/// the product is the sum over kPlanes planes of a query.
+/// kTakesTurns is Scan::takes_turns, for the plain search, which cannot afford to test it. Each row
+/// of the product is the sum over kPlanes planes of a query.
 template <int kDepth, bool kTakesTurns, int kPlanes = 1>
 class ScanBlock {
  public:
@@ -78,7 +80,7 @@ class ScanBlock {
   __device__ void set_up() const {
     const int thread = threadIdx.x;
     if (thread < scan_.layout.stages) {
-      ring().set_up(thread, 1, (kTakesTurns ? 1 : scan_.warpgroups) * kWarpgroupThreads);
+      ring().set_up(thread, 1, (scan_.takes_turns ? 1 : scan_.warpgroups) * kWarpgroupThreads);
       ptx::mbarrier_init(ring().prepared(thread), +kCountingThreads);
     } else if (thread == kWarpSize) {
       ptx::mbarrier_init(queries_full(), 1);
@@ -96,6 +98,11 @@ class ScanBlock {
   }
 
   __device__ void load() const {
+    load_queries();
+    load_codes([](int) {});
+  }
+
+  __device__ void load_queries() const {
     expect_bytes(queries_full(), span() * scan_.group_queries);
     for (int byte = 0; byte < span(); byte += kBlockBytes) {
       for (int query = 0; query < scan_.group_queries; query += kStepQueries) {
@@ -103,16 +110,18 @@ class ScanBlock {
                  1);
       }
     }
-    load_codes();
   }
 
-  __device__ void load_codes() const {
+  /// Calls announce(first row) once each tile is on its way.
+  template <class Function>
+  __device__ void load_codes(const Function& announce) const {
     Slot slot;
     gpu::for_each_tile<int>(scan_.round, worker_, kTileRows, [&](int first_row, int) {
       for (int byte = 0; byte < span(); byte += kBlockBytes, ring().advance(slot)) {
         uint64_t* barrier = ring().start_filling(slot, scan_.box_bytes * kTileRows);
         load_box(codes_in(slot.stage), scan_.codes, byte, first_row, barrier, 1);
       }
+      announce(first_row);
     });
   }
 
@@ -147,7 +156,8 @@ class ScanBlock {
       for (int byte = 0; byte < span(); byte += kBlockBytes, ring().advance(slot)) {
         ring().await_full(slot);
         const auto add_row = [&](int i) {
-          counts[i] += count_row(codes_in(slot.stage), row_of(i));
+          const int skipped = kTakesTurns ? row_of(i) - thread : i * kCountingThreads;
+          counts[i] += count_own_row(slot.stage, skipped);
         };
         // When the warpgroups take turns, the counting warps are the slowest, so all their loads go
         // first. At other times such a burst would hold up the warps that filter.
@@ -301,6 +311,14 @@ class ScanBlock {
     return count;
   }
 
+  /// The same for the code that is `skipped` rows after a counting thread's first, a multiple of 8.
+  /// All those are swizzled alike, and sharing their addresses leaves registers for several loads.
+  __device__ __forceinline__ int count_own_row(int stage, int skipped) const {
+    static_assert(kCountingThreads % 8 == 0);
+    return count_row(codes_in(stage) + skipped * kBlockBytes,
+                     (threadIdx.x - kWarpSize) % kWarpgroupThreads);
+  }
+
   __device__ static int lane() { return threadIdx.x % kWarpSize; }
   __device__ int span() const { return kDepth > 0 ? kBlockBytes : scan_.span_bytes; }
   __device__ int step_stride() const { return scan_.warpgroups * kStepQueries; }
@@ -367,7 +385,8 @@ inline Scan describe_scan(const SearchProblem& problem, const SearchRound& round
           .warpgroups = warpgroups,
           .steps = group_rows * plan.worker_lists / (warpgroups * kStepQueries),
           .span_bytes = static_cast<int>(round_up(problem.codes.length, kBlockBytes)),
-          .box_bytes = box_bytes};
+          .box_bytes = box_bytes,
+          .takes_turns = plan.worker_lists == 2};
 }
 
 template <class Block>

@@ -1,5 +1,5 @@
-// From a warp's tensor-core results to its queries' lists, for every search but the plain Hamming
-// one: by any score of scores.h, with a mask or a tag for each query, or within a radius.
+// From a warp's tensor-core results to its queries' lists, for any search: by any score of
+// scores.h, with a mask or a tag for each query, or within a radius.
 //
 // The sums lie in a thread's registers as filter.cuh describes. Under Overlap its two rows of sums
 // are two queries, and under Estimate they are the two digits of one.
@@ -29,7 +29,7 @@ struct TileTerms {
 
   alignas(16) uint32_t of[kEstimates ? ScanLayout::kEstimateTerms : 1][4][kChainRows * kChains + 4];
 
-  /// What set_details needs from global memory. It is a step of its own, to be taken early.
+  /// What `set` needs from global memory. It is a step of its own, to be taken early.
   struct Details {
     RowFactors factors;
     int32_t tag;
@@ -48,31 +48,26 @@ struct TileTerms {
     return details;
   }
 
-  /// Returns what set_ones must be given for this code.
-  __device__ int32_t set_details(int code, const Details& details) {
+  /// Sets the terms of `code + skipped`. Where `skipped` is a constant multiple of 8, a thread's
+  /// codes share one address register.
+  __device__ void set(unsigned code, Measure measure, int32_t ones, const Details& details,
+                      int skipped = 0) {
+    const auto at = [&](Kind kind) -> uint32_t& {
+      return (&of[kind][code / 2 % 4][code / 8 * 2 + code % 2])[skipped / 4];
+    };
     if constexpr (kEstimates) {
-      at(kLength, code) = __float_as_uint(details.factors.length);
-      at(kShift, code) = __float_as_uint(details.factors.shift);
-      at(kTag, code) = details.tag;
-      return 0;
+      at(kOnes) = Estimate::kTopLevel * ones;
+      at(kLength) = __float_as_uint(details.factors.length);
+      at(kShift) = __float_as_uint(details.factors.shift);
+      at(kTag) = details.tag;
     } else {
-      return details.kept != 0 ? 0 : Overlap::kExcludedTerm;
+      at(kOnes) = Overlap::term(measure, ones) + (details.kept != 0 ? 0 : Overlap::kExcludedTerm);
     }
-  }
-
-  __device__ void set_ones(int code, Measure measure, int32_t ones, int32_t from_details) {
-    at(kOnes, code) =
-        kEstimates ? Estimate::kTopLevel * ones : Overlap::term(measure, ones) + from_details;
   }
 
   /// This lane's terms from `first` on.
   __device__ Pack<uint32_t, 4> four(int kind, int first) const {
     return *reinterpret_cast<const Pack<uint32_t, 4>*>(&of[kind][threadIdx.x % 4][first]);
-  }
-
- private:
-  __device__ uint32_t& at(int kind, int code) {
-    return of[kind][code / 2 % 4][code / 8 * 2 + code % 2];
   }
 };
 
@@ -96,6 +91,9 @@ class Sieve {
       const int64_t query = first_query + lane();
       const bool exists = query < problem.queries.count;
       QueryState state = QueryState::starting(problem, round, query, ones);
+      // A row that only pads its group may repeat a query. Its limit admits nothing only if it
+      // counts that query's bits.
+      state.offset = ones;
       if (exists && problem.has_radius()) state.bound = options.matches.bound;
       if constexpr (kEstimates) {
         Estimate estimate = exists ? options.estimates[options.first_query + query] : Estimate{};
@@ -124,16 +122,24 @@ class Sieve {
     }
   };
 
+  /// A tile's terms, with the lane's share of those that every score needs in registers.
+  struct Tile {
+    const Terms& terms;
+    int64_t first_row;
+    Pack<uint32_t, 4> ones[kChainRows * kChains / 4];
+
+    __device__ __forceinline__ Tile(const Terms& terms, int64_t first_row)
+        : terms(terms), first_row(first_row) {
+#pragma unroll
+      for (int i = 0; i < kCodes / 4; ++i) ones[i] = terms.four(Terms::kOnes, 4 * i);
+    }
+  };
+
   /// Reads all that it can without `sums`, so that this may overlap their product.
-  __device__ __forceinline__ Sieve(const SearchProblem& problem, Queries& queries,
-                                   const Terms& terms, Sums& sums, int first_query,
-                                   int64_t first_row)
-      : problem_(problem),
-        queries_(queries),
-        terms_(terms),
-        sums_(sums),
-        first_query_(first_query),
-        first_row_(first_row) {
+  __device__ __forceinline__ Sieve(const SearchProblem& problem, Queries& queries, const Tile& tile,
+                                   Sums& sums, int first_query)
+      : problem_(problem), queries_(queries), tile_(tile), sums_(sums), first_query_(first_query) {
+    const int64_t first_row = tile.first_row;
 #pragma unroll
     for (int which = 0; which < kOwn; ++which) {
       scores_[which] = queries.scores[query_of(which)];
@@ -141,11 +147,13 @@ class Sieve {
         limits_[which] = Estimate::limit_from(queries.states[query_of(which)].bound, first_row);
       } else {
         limits_[which] = scores_[which].limit_from(first_row);
-        kept_[which] = masks() ? *mask_at(which, first_row) : 0;
+        kept_[which] = 0;
       }
     }
+    if (masks()) [[unlikely]] {
 #pragma unroll
-    for (int i = 0; i < kCodes / 4; ++i) ones_[i] = terms.four(Terms::kOnes, 4 * i);
+      for (int which = 0; which < kOwn; ++which) kept_[which] = *mask_at(which, first_row);
+    }
   }
 
   /// Asks L2 for the masks of a later tile.
@@ -153,7 +161,7 @@ class Sieve {
     if (!masks()) return;
 #pragma unroll
     for (int which = 0; which < kOwn; ++which) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(mask_at(which, first_row)));
+      prefetch_to_l2(mask_at(which, first_row));
     }
   }
 
@@ -212,16 +220,16 @@ class Sieve {
 #pragma unroll
       for (int i = 0; i < kCodes; ++i) {
         const int32_t common = sum(0, i) + Estimate::kBase * sum(1, i);
-        set_cost(
-            i, scores_[0].cost(ones_[i / 4].values[i % 4] + offset - 2 * common,
-                               __uint_as_float(terms_.four(Terms::kLength, i & ~3).values[i % 4]),
-                               __uint_as_float(terms_.four(Terms::kShift, i & ~3).values[i % 4])));
+        set_cost(i, scores_[0].cost(
+                        tile_.ones[i / 4].values[i % 4] + offset - 2 * common,
+                        __uint_as_float(tile_.terms.four(Terms::kLength, i & ~3).values[i % 4]),
+                        __uint_as_float(tile_.terms.four(Terms::kShift, i & ~3).values[i % 4])));
       }
       if (problem_.options.query_tags == nullptr) return;
       const uint32_t tag = __float_as_uint(scores_[0].offset);
 #pragma unroll
       for (int i = 0; i < kCodes; i += 4) {
-        const Pack<uint32_t, 4> tags = terms_.four(Terms::kTag, i);
+        const Pack<uint32_t, 4> tags = tile_.terms.four(Terms::kTag, i);
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
           if (tags.values[j] != tag) set_cost(i + j, excluded());
@@ -233,7 +241,7 @@ class Sieve {
 #pragma unroll
         for (int which = 0; which < kOwn; ++which) {
           set_cost(which * kCodes + i,
-                   scores_[which].cost(ones_[i / 4].values[i % 4], sum(which, i)));
+                   scores_[which].cost(tile_.ones[i / 4].values[i % 4], sum(which, i)));
         }
       }
       if (!masks()) return;
@@ -299,11 +307,11 @@ class Sieve {
   }
 
   __device__ __forceinline__ Key key_of(int which, int code, Cost cost) const {
-    const int64_t row = first_row_ + code / 2 * 8 + lane() % 4 * 2 + code % 2;
+    const int64_t row = tile_.first_row + code / 2 * 8 + lane() % 4 * 2 + code % 2;
     if constexpr (kEstimates) {
       return Estimate::key(cost, row);
     } else {
-      const uint32_t term = terms_.of[Terms::kOnes][lane() % 4][code];
+      const uint32_t term = tile_.terms.of[Terms::kOnes][lane() % 4][code];
       const uint32_t weight = which == 0 ? scores_[0].weight : scores_[1].weight;
       return Overlap::key(problem_.measure(), queries_.states[query_of(which)].offset, term,
                           (term - cost) / weight, row);
@@ -339,14 +347,12 @@ class Sieve {
 
   const SearchProblem& problem_;
   Queries& queries_;
-  const Terms& terms_;
+  const Tile& tile_;
   Sums& sums_;
   int first_query_;
-  int64_t first_row_;
   Score scores_[kOwn];
   Cost limits_[kOwn];
   MaskBits kept_[kOwn];
-  Pack<uint32_t, 4> ones_[kCodes / 4];
   Cost best_[kOwn * kChains];
 };
 
