@@ -2,9 +2,10 @@ import dataclasses
 import functools
 import importlib
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
+from bench_portable import on_both_paths
 from torch import Tensor
 
 import rabbet
@@ -45,6 +46,13 @@ def measure(
         # The 1-bit instruction takes a byte where the int8 one takes an element.
         machine.floor(codes.nbytes, 2 * len(queries) * codes.nbytes),
     )
+
+
+def off_hopper(machine: Machine, measure_once: Callable[[], Result]) -> Iterator[Result]:
+    """The same work on the portable path, if that is not the machine's own."""
+    if machine.name.endswith("hopper path"):
+        result = on_both_paths(measure_once)
+        yield dataclasses.replace(result, work=f"{result.work}, portable path")
 
 
 def float_search(queries: Tensor, vectors: Tensor) -> Tensor:
@@ -147,11 +155,16 @@ def indexed(machine: Machine, count: int, rows: int) -> Iterator[Result]:
         faiss = importlib.import_module("faiss")
         peer = faiss.IndexRaBitQFastScan(size, faiss.METRIC_INNER_PRODUCT)
         peer.train(vectors.numpy())
-    for _ in range(10):
-        ids = index.add(vectors.normal_(), tags=tags)
-        if peer:
-            peer.add(vectors.numpy())
-    for some, tagged in dict.fromkeys([(1, False), (256, False), (256, True), (count, False)]):
+    ids = torch.empty(0)
+
+    def grow_to(total: int) -> None:
+        nonlocal ids
+        while len(index) < total:
+            ids = index.add(vectors.normal_(), tags=tags)
+            if peer:
+                peer.add(vectors.numpy())
+
+    def measure_search(some: int, *, tagged: bool = False) -> Result:
         queries = vectors[:some]
         search = functools.partial(index.search, queries, 10, tags=tags[:some] if tagged else None)
         assert torch.equal(search()[1][:, 0], ids[:some])
@@ -160,13 +173,25 @@ def indexed(machine: Machine, count: int, rows: int) -> Iterator[Result]:
             peers["faiss RaBitQ FastScan"] = wall(
                 functools.partial(peer.search, queries.numpy(), 10)
             )
-        yield Result(
-            f"`Index.search`, {some:,} x {rows:,} x {size:,}, k = 10{', 100 tags' * tagged}",
+        return Result(
+            f"`Index.search`, {some:,} x {len(index):,} x {size:,}, k = 10{', 100 tags' * tagged}",
             wall(search),
             peers,
             # A query is four planes of bits.
-            machine.floor(rows * (size / 8 + 8), some * rows * size),
+            machine.floor(len(index) * (size / 8 + 8), some * len(index) * size),
         )
+
+    # The smaller and the larger index show how the time grows with the rows.
+    has_room = machine.on_gpu and torch.cuda.mem_get_info()[0] > 16 * rows * size / 8
+    for total in (rows // 10, rows, 4 * rows) if has_room else (rows // 10, rows):
+        grow_to(total)
+        yield from map(measure_search, (1, 256))
+        if total == rows:
+            yield measure_search(256, tagged=True)
+        if total == rows and machine.on_gpu:
+            yield measure_search(count)
+            for some in (1, count):
+                yield from off_hopper(machine, functools.partial(measure_search, some))
 
 
 def results(machine: Machine) -> Iterator[Result]:
@@ -182,6 +207,11 @@ def results(machine: Machine) -> Iterator[Result]:
             yield run(machine, some, codes, k)
         yield run(machine, some[:, :48].contiguous(), random_codes(machine, rows, 48))
     yield run(machine, queries[:1, :97].contiguous(), random_codes(machine, rows, 97))
+    yield run(machine, random_codes(machine, 1, 8), random_codes(machine, rows, 8))
+    for few in (16, 1024):
+        yield run(machine, random_codes(machine, rows // 10, 32), random_codes(machine, few, 32), 1)
+    for some in (queries[:1], queries):
+        yield from off_hopper(machine, functools.partial(measure, machine, some, codes))
     yield from ordered(machine, queries, codes)
     yield from other_searches(machine, queries[:256], codes)
     for other_rows in (rows // 10, rows * 10):
