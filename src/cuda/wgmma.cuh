@@ -40,6 +40,17 @@ __device__ __forceinline__ void pin(uint32_t (&sums)[kCount]) {
   for (uint32_t& sum : sums) asm volatile("" : "+r"(sum)::"memory");
 }
 
+/// Goes before a loop whose first wgmma overwrites the sums. If they have no value by then, CUDA
+/// 12's ptxas gives them one inside the loop, and then waits after every wgmma.
+template <int kCount>
+__device__ __forceinline__ void begin_sums([[maybe_unused]] uint32_t (&sums)[kCount]) {
+#if __CUDACC_VER_MAJOR__ < 13
+#pragma unroll
+  for (uint32_t& sum : sums) sum = 0;
+  pin(sums);
+#endif
+}
+
 // clang-format off
 #define RABBET_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define RABBET_NAMES_16 RABBET_NAMES_8 \

@@ -70,6 +70,7 @@ class Multiplier {
     requires(!AddsBlocks<Hook>)
   {
     int previous = 0;
+    begin_sums(sums);
 #pragma unroll 1
     for (int byte = 0; byte < plan_.k_bytes; byte += kBlockBytes, ring_.advance(slot_)) {
       start(sums, await_stage(), byte > 0);

@@ -263,6 +263,7 @@ class ScanBlock {
   __device__ __forceinline__ int start_product(Filter::Scores& sums, uint64_t a, Slot& slot,
                                                bool frees) const {
     int previous = 0;
+    begin_sums(sums);
 #pragma unroll 1
     for (int byte = 0; byte < span(); byte += kBlockBytes, ring().advance(slot)) {
       const uint64_t b = describe_operand(shared_address(shared_)) +
