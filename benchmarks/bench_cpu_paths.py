@@ -59,7 +59,7 @@ def small_products(machine: Machine, m: int, n: int, k: int) -> dict[str, Work]:
     offsets = torch.arange(1, groups + 1) * (m // groups)
     return {
         "int8": partial(layer.ours, layer.weight.T),
-        "float8": partial(scaled_mm, a, weight.T, *layer.scales, torch.float32),
+        "float8": partial(scaled_mm, a, weight.T, layer.scales[0], layer.scales[1], torch.float32),
         "1-bit": partial(hamming, *codes),
         f"int8 in {groups} groups": partial(
             grouped_scaled_mm, layer.a, experts, *scales, offsets, torch.float32

@@ -131,11 +131,11 @@ def quantizer_cases() -> Iterator[Case]:
 
 def product_case(work: str, a: Tensor, b: Tensor, *scales: Tensor, **options: Any) -> Case:
     (m, k), n = a.shape, b.shape[1]
-    scales = scales or (torch.rand(m), torch.rand(n))
+    scale_a, scale_b = scales or (torch.rand(m), torch.rand(n))
     floats = a.bfloat16(), b.bfloat16()
     return Case(
         f"{work}, {m:,} x {n:,} x {k:,}",
-        lambda: quant.scaled_mm(a, b, *scales, torch.bfloat16, **options),
+        lambda: quant.scaled_mm(a, b, scale_a, scale_b, torch.bfloat16, **options),
         lambda: torch.mm(*floats),
         a.nbytes + b.nbytes + 2 * m * n,
         2 * m * n * k,
@@ -245,6 +245,7 @@ def sparse_cases() -> Iterator[Case]:
             name = f"{rows:,} rows, {named(values)[0]}"
             build = functools.partial(sparse.from_triplets, row, column, values, (rows, rows))
             matrix, plan = build(), sparse.plan(row, column, (rows, rows))
+            assert matrix.values is not None
             stored = matrix.values.nbytes + matrix.columns.nbytes + matrix.offsets.nbytes
             yield Case(f"`from_triplets`, {name}", build, None, values.nbytes + 16 * count + stored)
             assemble = functools.partial(plan.assemble, values)

@@ -92,8 +92,9 @@ class Material:
 def make_beam(across: int, kind: str = "tetra") -> tuple[Floats, Cells]:
     """Cubes, `across` to a side: whole, or each cut into six tetrahedra around its diagonal."""
     counts = np.array([round(across * BEAM_LENGTH / BEAM_SIDE), across, across])
-    points = np.indices(counts + 1, np.float64).reshape(3, -1).T * (BEAM_SIDE / across)
-    node = np.arange(len(points)).reshape(counts + 1)
+    nodes = tuple(counts + 1)
+    points = np.indices(nodes, np.float64).reshape(3, -1).T * (BEAM_SIDE / across)
+    node = np.arange(len(points)).reshape(nodes)
     steps = node[1, 0, 0], node[0, 1, 0], node[0, 0, 1]
     paths = np.array([np.cumsum([0, *order]) for order in itertools.permutations(steps)])
     corners = paths if kind == "tetra" else CUBE @ steps
