@@ -3,6 +3,9 @@
 // Forward, a thread takes a block of tokens through every step while they are in its cache, and
 // uses each chunk of the weight for all of them. For the gradients of x and the weight it takes a
 // chunk of the columns through every token, so that no sum is shared between threads.
+//
+// The processor's own prefetching starts anew at each chunk of each row, and stops while a chunk is
+// being worked on. So the forward loops ask for the next chunks as they go.
 #include "ops/mhc/layer/kernels.h"
 #include "ops/mhc/sinkhorn/gates.h"
 #include "ops/mhc/values.h"
@@ -13,7 +16,7 @@ namespace {
 
 template <class T>
 constexpr int64_t kChunk = 2048 / sizeof(T);
-constexpr int kBlockTokens = 16;
+constexpr int kBlockTokens = 32;
 constexpr int kTokensAtOnce = 4;
 
 /// How many tokens are worth waking a thread for.
@@ -36,27 +39,71 @@ struct Chunks {
   alignas(kVectorBytes) T buffers[kRows][kChunk<T>];
 };
 
-/// out = sum over i of factors[i] * rows[i]
-template <class T>
-__attribute__((noinline)) void combine(const T* const* rows, const T* factors, int terms,
-                                       int64_t count, T* out) {
-  using V = Vec<T>;
-  for (int64_t c = 0; c < count; c += kLanes<T>) {
-    V sum{};
-    for (int i = 0; i < terms; ++i) {
-      sum = multiply_add(splat<V>(factors[i]), load<V>(rows[i] + c), sum);
-    }
-    store(out + c, sum);
+const char* address_of(const void* array, DType dtype, int64_t index) {
+  return static_cast<const char*>(array) + index * size_of(dtype);
+}
+
+/// Asks for as much of `ahead` as kVectors vectors from column `c` on take up.
+template <class T, int kVectors = 1>
+RABBET_HOST_DEVICE void prefetch(const char* ahead, int64_t c) {
+  constexpr int kLineBytes = 64;
+  for (int i = 0; i < kVectors * kVectorBytes; i += kLineBytes) {
+    __builtin_prefetch(ahead + c * sizeof(T) + i, 0, 2);
   }
 }
 
-/// sums[i][k] += a[i] . b[k]
-template <int kA, int kB, class T>
+/// out = sum over i of factors[i] * rows[i]. Meanwhile it prefetches `ahead`, unless that is null.
+template <class T>
+__attribute__((noinline)) void combine(const T* const* rows, const T* factors, int terms,
+                                       int64_t count, T* out, const char* ahead = nullptr) {
+  using V = Vec<T>;
+  int64_t c = 0;
+  const auto take = [&]<int kVectors>() {
+    for (; c + (kVectors - 1) * kLanes<T> < count; c += kVectors * kLanes<T>) {
+      if (ahead != nullptr) prefetch<T, kVectors>(ahead, c);
+      V sums[kVectors] = {};
+      for (int i = 0; i < terms; ++i) {
+#pragma GCC unroll 4
+        for (int k = 0; k < kVectors; ++k) {
+          sums[k] =
+              multiply_add(splat<V>(factors[i]), load<V>(rows[i] + c + k * kLanes<T>), sums[k]);
+        }
+      }
+#pragma GCC unroll 4
+      for (int k = 0; k < kVectors; ++k) store(out + c + k * kLanes<T>, sums[k]);
+    }
+  };
+  take.template operator()<4>();
+  take.template operator()<1>();
+}
+
+/// Does what combine does, for `count` values from array[first] on.
+template <class T>
+void combine_into(const T* const* rows, const T* factors, int terms, int64_t count, void* array,
+                  DType dtype, int64_t first, const char* ahead) {
+  if (dtype == kDTypeOf<T> && count % kLanes<T> == 0) {
+    return combine(rows, factors, terms, count, static_cast<T*>(array) + first, ahead);
+  }
+  T result[kChunk<T>];
+  combine(rows, factors, terms, count, result, ahead);
+  write_values(result, count, array, dtype, first);
+}
+
+/// Adds the lanes of each vector to its sum. If this is inlined after a loop that sums into many
+/// vectors, g++ 12 keeps those in memory throughout that loop.
+template <int kCount, class T>
+__attribute__((noinline)) void add_lanes(const T (*vectors)[kLanes<T>], T* sums) {
+  for (int i = 0; i < kCount; ++i) sums[i] += sum_lanes(load<Vec<T>>(vectors[i]));
+}
+
+/// sums[i][k] += a[i] . b[k]. Meanwhile it prefetches each of `ahead`.
+template <int kA, int kB, class T, class... Ahead>
 __attribute__((noinline)) void add_dots(const T* const* a, const T* const* b, int64_t count,
-                                        T* sums, int pitch) {
+                                        T* sums, int pitch, Ahead... ahead) {
   using V = Vec<T>;
   V lanes[kA][kB] = {};
   for (int64_t c = 0; c < count; c += kLanes<T>) {
+    (prefetch<T>(ahead, c), ...);
 #pragma GCC unroll 4
     for (int i = 0; i < kA; ++i) {
 #pragma GCC unroll 4
@@ -65,9 +112,25 @@ __attribute__((noinline)) void add_dots(const T* const* a, const T* const* b, in
       }
     }
   }
+  T copies[kA * kB][kLanes<T>];
 #pragma GCC unroll 16
-  for (int i = 0; i < kA * kB; ++i)
-    sums[i / kB * pitch + i % kB] += sum_lanes(lanes[i / kB][i % kB]);
+  for (int i = 0; i < kA * kB; ++i) store(copies[i], lanes[i / kB][i % kB]);
+  for (int i = 0; i < kA; ++i) add_lanes<kB>(copies + i * kB, sums + i * pitch);
+}
+
+/// sums[i] += rows[i] . rows[i], for kTokensAtOnce rows.
+template <class T>
+void add_squares(const T* const* rows, int64_t count, T* sums) {
+  using V = Vec<T>;
+  V lanes[kTokensAtOnce] = {};
+  for (int64_t c = 0; c < count; c += kLanes<T>) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kTokensAtOnce; ++i) {
+      lanes[i] = multiply_add(load<V>(rows[i] + c), load<V>(rows[i] + c), lanes[i]);
+    }
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < kTokensAtOnce; ++i) sums[i] += sum_lanes(lanes[i]);
 }
 
 /// sums[k] += a . b[k]
@@ -88,14 +151,16 @@ void update_token(const MhcShape& shape, const MhcUpdate& update, int64_t token)
     factors[k][n] = static_cast<const T*>(update.post)[token * n + k];
   }
   Chunks<T, kMaxStreams + 1> terms;
-  T result[kChunk<T>];
   for (int64_t c = 0; c < shape.width; c += kChunk<T>) {
     const auto count = smaller(shape.width - c, kChunk<T>);
     terms.read_streams(shape, update.x, token, c, count);
     terms.read(n, update.f, shape.dtype, token * shape.width + c, count);
+    // The chunk after a stream's last is the first of that stream in the next token.
+    const int64_t next = c + count < shape.width ? c + count : shape.length();
     for (int k = 0; k < n; ++k) {
-      combine(terms.rows, factors[k], n + 1, count, result);
-      write_values(result, count, update.out, shape.dtype, (token * n + k) * shape.width + c);
+      const int64_t row = (token * n + k) * shape.width;
+      combine_into(terms.rows, factors[k], n + 1, count, update.out, shape.dtype, row + c,
+                   address_of(update.x, shape.dtype, row + next));
     }
   }
 }
@@ -104,13 +169,11 @@ template <class T>
 void collapse_token(const MhcPreProblem& problem, int64_t token) {
   const MhcShape& shape = problem.gates.shape;
   Chunks<T, kMaxStreams> streams;
-  T result[kChunk<T>];
   for (int64_t c = 0; c < shape.width; c += kChunk<T>) {
     const auto count = smaller(shape.width - c, kChunk<T>);
     streams.read_streams(shape, problem.x, token, c, count);
-    combine(streams.rows, static_cast<const T*>(problem.gates.pre) + token * shape.n, shape.n,
-            count, result);
-    write_values(result, count, problem.u, shape.dtype, token * shape.width + c);
+    combine_into(streams.rows, static_cast<const T*>(problem.gates.pre) + token * shape.n, shape.n,
+                 count, problem.u, shape.dtype, token * shape.width + c, nullptr);
   }
 }
 
@@ -134,16 +197,22 @@ void pre_block(const MhcPreProblem& problem, const RowAffines<T>& affines, int64
     const auto count = smaller(length - c, kChunk<T>);
     for (int t = 0; t < tokens; ++t) {
       x.read(t, problem.x, shape.dtype, (first + t) * length + c, count);
-      add_dots<1, 1>(x.rows + t, x.rows + t, count, squares + t, 0);
     }
     for (int t = tokens; t < kBlockTokens; ++t) x.rows[t] = x.rows[t - 1];
+    for (int t = 0; t < tokens; t += kTokensAtOnce) add_squares(x.rows + t, count, squares + t);
+    // Each product prefetches the next chunk of one token, and of one row of the weight.
+    int product = 0;
     for (int row = 0; row < gating.rows; row += kRowsAtOnce) {
-      for (int r = 0; r < kRowsAtOnce; ++r) {
-        weight.read(r, problem.weight.data, problem.weight.dtype,
-                    smaller(row + r, gating.rows - 1) * length + c, count);
-      }
-      for (int t = 0; t < tokens; t += kTokensAtOnce) {
-        add_dots<kTokensAtOnce, kRowsAtOnce>(x.rows + t, weight.rows, count, &sums[t][row], kPitch);
+      const auto in_weight = [&](int r) { return smaller(r, gating.rows - 1) * length + c; };
+      const AnyFloats& w = problem.weight;
+      for (int r = 0; r < kRowsAtOnce; ++r)
+        weight.read(r, w.data, w.dtype, in_weight(row + r), count);
+      for (int t = 0; t < tokens; t += kTokensAtOnce, ++product) {
+        const int64_t token = first + smaller(product, tokens - 1);
+        add_dots<kTokensAtOnce, kRowsAtOnce>(
+            x.rows + t, weight.rows, count, &sums[t][row], kPitch,
+            address_of(problem.x, shape.dtype, token * length + c + count),
+            address_of(w.data, w.dtype, in_weight(row + t / kTokensAtOnce % kRowsAtOnce) + count));
       }
     }
   }
