@@ -7,19 +7,17 @@
 namespace rabbet::detail::gpu {
 namespace {
 
-constexpr int kTile = 4;
-
 /// A block has as many threads as have room for their divisors in 40 KiB of shared memory.
 template <int kSide>
 constexpr int kThreads = kSide == 1 ? 32 : larger(64, kSide* kSide);
 
-template <class T, int kSide>
+template <class T, int kTile, int kSide>
 using Team = MatrixTeam<T, kTile, kSide, kThreads<kSide>>;
 
 /// The threads along a row or column have the same divisor, and the first keeps it.
-template <class T, int kSide>
+template <class T, int kTile, int kSide>
 struct Divisors {
-  using Members = Team<T, kSide>;
+  using Members = Team<T, kTile, kSide>;
   T rows[kRoundsKept<T>][kTile][kThreads<kSide> / kSide];
   T columns[kRoundsKept<T>][kTile][kThreads<kSide> / kSide];
 
@@ -37,15 +35,27 @@ struct Divisors {
   __device__ static void sync() { __syncthreads(); }
 };
 
-template <class T, int kSide>
+/// The padding puts the same entry of neighbouring tiles in different banks.
+template <class T, int kTile>
+struct PaddedTile {
+  T values[kTile][kTile];
+  T padding;
+};
+
+template <class T, int kTile, int kSide>
 __global__ void __launch_bounds__(kThreads<kSide>, 1)
     sinkhorn_backward_kernel(const __grid_constant__ SinkhornProblem problem,
                              const void* grad_out) {
-  __shared__ Divisors<T, kSide> divisors;
+  __shared__ Divisors<T, kTile, kSide> divisors;
   const int n = problem.n;
   const int64_t matrix = global_thread() / (kSide * kSide);
-  const auto team = Team<T, kSide>::of(matrix < problem.count, n, problem.floor);
-  T logits[kTile][kTile] = {};
+  const auto team = Team<T, kTile, kSide>::of(matrix < problem.count, n, problem.floor);
+  // The rounds need two tiles. Beside large ones there are no registers for the logits, which are
+  // read only before the rounds and after them.
+  constexpr bool kLarge = kTile > 4;
+  __shared__ PaddedTile<T, kTile> parked[kLarge ? kThreads<kSide> : 1];
+  T held[kTile][kTile] = {};
+  auto& logits = kLarge ? parked[threadIdx.x].values : held;
   T grad[kTile][kTile] = {};
   visit_on_device(SummedIn<T>{}, problem.dtype, [&]<class Stored>(Stored) {
     team.load(logits, static_cast<const Stored*>(problem.logits) + matrix * n * n, n, -INFINITY);
@@ -57,9 +67,9 @@ __global__ void __launch_bounds__(kThreads<kSide>, 1)
   });
 }
 
-template <class T, int kSide>
+template <class T, int kTile, int kSide>
 void launch_teams(const SinkhornProblem& problem, const void* grad_out, const Queue& queue) {
-  launch(sinkhorn_backward_kernel<T, kSide>,
+  launch(sinkhorn_backward_kernel<T, kTile, kSide>,
          {ceil_div(problem.count * kSide * kSide, kThreads<kSide>), kThreads<kSide>}, queue.stream,
          problem, grad_out);
 }
@@ -68,10 +78,11 @@ void launch_teams(const SinkhornProblem& problem, const void* grad_out, const Qu
 template <class T, int kSide>
 __global__ void __launch_bounds__(kThreads<kSide>, 1)
     gates_backward_kernel(const __grid_constant__ GatesBackwardProblem problem) {
+  constexpr int kTile = kFewStreams;
   constexpr int kBatch = gate_batch(kTile * kSide);
   constexpr int kMostRows = mix_rows(kTile * kSide);
   static_assert(kBatch * kSide * kSide == kThreads<kSide>);
-  __shared__ Divisors<T, kSide> divisors;
+  __shared__ Divisors<T, kTile, kSide> divisors;
   __shared__ T mixes[kBatch][kMostRows + 1];
   __shared__ T terms[kBatch][kMostRows + 3];
   __shared__ RowAffine<T> affines[kMostRows];
@@ -92,7 +103,7 @@ __global__ void __launch_bounds__(kThreads<kSide>, 1)
   }
   __syncthreads();
   if (!gating.is_head()) {
-    const auto team = Team<T, kSide>::of(own < tokens, n, gating.eps);
+    const auto team = Team<T, kTile, kSide>::of(own < tokens, n, gating.eps);
     T logits[kTile][kTile];
     T grad[kTile][kTile];
     team.load(logits, terms[own] + 2 * n, n, -INFINITY);
@@ -129,10 +140,20 @@ __global__ void __launch_bounds__(kSummingThreads, 1)
 
 void sinkhorn_backward(const SinkhornProblem& problem, const void* grad_out, const Queue& queue) {
   const auto run = [&]<class T>(T) {
-    if (problem.n <= 4) return launch_teams<T, 1>(problem, grad_out, queue);
-    if (problem.n <= 8) return launch_teams<T, 2>(problem, grad_out, queue);
-    if (problem.n <= 16) return launch_teams<T, 4>(problem, grad_out, queue);
-    launch_teams<T, 16>(problem, grad_out, queue);
+    if (problem.n <= 4) return launch_teams<T, 4, 1>(problem, grad_out, queue);
+    if (problem.n <= 8) return launch_teams<T, 4, 2>(problem, grad_out, queue);
+    if (problem.n <= 16) return launch_teams<T, 4, 4>(problem, grad_out, queue);
+    // Larger tiles keep a team small, so that it exchanges less. In double they would not fit
+    // a thread's registers.
+    if constexpr (std::is_same_v<T, float>) {
+      if (problem.n <= 24) return launch_teams<T, 6, 4>(problem, grad_out, queue);
+      if (problem.n <= 32) return launch_teams<T, 8, 4>(problem, grad_out, queue);
+      if (problem.n <= 48) return launch_teams<T, 6, 8>(problem, grad_out, queue);
+      launch_teams<T, 8, 8>(problem, grad_out, queue);
+    } else {
+      if (problem.n <= 32) return launch_teams<T, 4, 8>(problem, grad_out, queue);
+      launch_teams<T, 4, 16>(problem, grad_out, queue);
+    }
   };
   problem.dtype == DType::kFloat64 ? run(double{}) : run(float{});
 }
@@ -140,7 +161,7 @@ void sinkhorn_backward(const SinkhornProblem& problem, const void* grad_out, con
 void mhc_gates_backward(const GatesBackwardProblem& problem, const Queue& queue) {
   const int64_t batches = gate_batches(problem.shape);
   visit<float, double>(problem.shape.sum_dtype(), [&]<class T>(T) {
-    if (problem.gating.n <= kTile) {
+    if (problem.gating.n <= kFewStreams) {
       launch(gates_backward_kernel<T, 1>, {batches, kThreads<1>}, queue.stream, problem);
     } else {
       launch(gates_backward_kernel<T, 2>, {batches, kThreads<2>}, queue.stream, problem);
