@@ -81,6 +81,21 @@ class Layer:
         return torch.autograd.grad(self.forward(*leaves), leaves, grad)[0]
 
 
+def random_layer(tokens: int, n: int, width: int) -> tuple[Tensor, ...]:
+    """Streams in bfloat16 on the GPU, and a weight, a bias and a scale for them."""
+    rows = 2 * n + n * n
+    return (
+        torch.randn(tokens, n, width, dtype=torch.bfloat16, device="cuda"),
+        torch.randn(rows, n * width, device="cuda") / 50,
+        torch.zeros(rows, device="cuda"),
+        torch.ones(3, device="cuda"),
+    )
+
+
+def assert_near(actual: Tensor, expected: Tensor) -> None:
+    assert (actual - expected.float()).norm() < 0.02 * expected.float().norm()
+
+
 def measure_layer(
     machine: Machine, tokens: int, width: int, *, trains: bool = True
 ) -> Iterator[Result]:
@@ -106,8 +121,7 @@ def measure_layer(
             works = [functools.partial(work, layer, copy) for copy in weights]
             return in_graph(works) if machine.on_gpu else machine.time(works[0])
 
-        expected = work(peers["eager"], weight).float()
-        assert (work(ours, weight) - expected).norm() < 0.02 * expected.norm()
+        assert_near(work(ours, weight), work(peers["eager"], weight))
         return Result(
             f"{name}, T = {tokens:,}, C = {width:,}, {str(dtype).removeprefix('torch.')}",
             timing(ours),
@@ -133,9 +147,7 @@ def measure_layer(
 
 def measure_alone(machine: Machine, tokens: int, width: int) -> Iterator[Result]:
     """Times each operator with its backward, and sets its peak memory against what it must hold."""
-    x = torch.randn(tokens, 4, width, dtype=torch.bfloat16, device="cuda")
-    weight, bias = torch.randn(24, 4 * width, device="cuda") / 50, torch.zeros(24, device="cuda")
-    scale = torch.ones(3, device="cuda")
+    x, weight, bias, scale = random_layer(tokens, 4, width)
     f, post, mix = mhc.pre(x, weight, bias, scale)
 
     def measure(name: str, passes: float, *arrays: Tensor) -> Result:
@@ -166,6 +178,53 @@ def measure_alone(machine: Machine, tokens: int, width: int) -> Iterator[Result]
     yield measure("head", 3.5, x, weight[:4], bias[:4], scale[:1])
 
 
+def measure_other_shape(machine: Machine, n: int, width: int, usual: Timing) -> Result:
+    """Trains streams of as many bytes as four of 4,096 have, which took the `usual` time."""
+    x, weight, *others = random_layer(8192, n, width)
+    arrays = torch.randn_like(x), x, weight, *others
+    ours, eager = Layer(mhc.pre, mhc.post, mhc.post_pre), Layer.of(eager_pre, eager_post)
+    assert_near(ours.train(*arrays), eager.train(*arrays))
+    timing = in_graph(lambda: ours.train(*arrays))
+    return Result(
+        f"`pre` + `post`, forward and backward, T = 8,192, n = {n}, C = {width:,}, bfloat16; "
+        f"{timing.microseconds / usual.microseconds:.2f} of the time at n = 4, C = 4,096",
+        timing,
+        floor=machine.floor((9 + 5 / n) * x.nbytes + weight.nbytes),
+    )
+
+
+def measure_one_token(machine: Machine, n: int, width: int) -> Result:
+    x, weight, bias, scale = random_layer(1, n, width)
+    weights = [weight.clone() for _ in range(2 * L2_BYTES // weight.nbytes)]
+
+    def timing(pre: Callable[..., tuple[Tensor, ...]]) -> Timing:
+        return in_graph([functools.partial(pre, x, copy, bias, scale) for copy in weights])
+
+    assert_near(mhc.pre(x, weight, bias, scale)[2], eager_pre(x, weight, bias, scale)[2])
+    return Result(
+        f"`pre`, T = 1, n = {n}, C = {width:,}, bfloat16",
+        timing(mhc.pre),
+        {"eager": timing(eager_pre)},
+        machine.floor(weight.nbytes),
+    )
+
+
+def measure_sinkhorn_training(machine: Machine, n: int) -> Result:
+    logits, grad = torch.randn(2, 2**22 // n**2, n, n, dtype=torch.bfloat16, device="cuda")
+
+    def train(sinkhorn: Callable[[Tensor], Tensor]) -> Tensor:
+        leaf = logits.detach().requires_grad_()
+        return torch.autograd.grad(sinkhorn(leaf), leaf, grad)[0]
+
+    assert_near(train(mhc.sinkhorn), train(eager_sinkhorn))
+    return Result(
+        f"`sinkhorn`, forward and backward, {len(logits):,} of {n} x {n}, bfloat16",
+        in_graph(lambda: train(mhc.sinkhorn)),
+        {"eager": in_graph(lambda: train(eager_sinkhorn))},
+        machine.floor(5 * logits.nbytes),
+    )
+
+
 def results(machine: Machine) -> Iterator[Result]:
     yield measure_sinkhorn(machine, 12_800, 4)
     if machine.on_gpu:
@@ -173,6 +232,8 @@ def results(machine: Machine) -> Iterator[Result]:
     yield measure_sinkhorn(machine, 12_800, 8)
     yield measure_sinkhorn(machine, 1024, 64)
     if machine.on_gpu:
+        # These have the same number of elements. At 17 and 33 a matrix has the most padding.
+        yield from (measure_sinkhorn_training(machine, n) for n in (16, 17, 33, 64))
         tuned = list(measure_layer(machine, 8192, 4096))
         yield from tuned
         for usual, wide in zip(tuned, measure_layer(machine, 8192, 7168), strict=True):
@@ -180,7 +241,10 @@ def results(machine: Machine) -> Iterator[Result]:
             yield dataclasses.replace(
                 wide, work=f"{wide.work}; {share:.2f} of the bandwidth at 4,096"
             )
+        for n, width in (8, 2048), (6, 2728), (2, 8192), (4, 4100), (4, 4097):
+            yield measure_other_shape(machine, n, width, tuned[-1].ours)
         yield from measure_alone(machine, 8192, 4096)
         yield from measure_layer(machine, 16, 4096, trains=False)
+        yield measure_one_token(machine, 8, 4096)
     else:
         yield from measure_layer(machine, 512, 4096)

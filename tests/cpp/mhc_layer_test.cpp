@@ -98,6 +98,60 @@ class MhcLayer : public OnEveryPath {
     }
   }
 
+  /// The same numbers for any T, since bfloat16 holds them exactly.
+  template <class T>
+  TensorView coarse(const Dims& shape, float unit = 0x1p-6F) {
+    std::vector<T> values;
+    const int64_t count = TensorView(nullptr, DType::kInt8, shape).numel();
+    for (const float step : random_integers<float>(count, -127, 127, ++seed_)) {
+      values.push_back(static_cast<T>(step * unit));
+    }
+    return put(values, shape);
+  }
+
+  /// What a sublayer and its backward pass leave in the arrays that are as wide as the streams.
+  template <class T, class Sum>
+  std::vector<std::vector<T>> train(const Sizes& sizes) {
+    seed_ = 0;
+    const mhc::Parameters learned{coarse<T>(sizes.weight(), 0x1p-11F), coarse<Sum>({sizes.rows()}),
+                                  coarse<Sum>({3}), 2};
+    const TensorView saved = poisoned<Sum>({sizes.tokens, sizes.rows() + 1});
+    const mhc::PreArgs pre{
+        coarse<T>(sizes.x()),
+        learned,
+        {poisoned<T>(sizes.u()), poisoned<Sum>(sizes.gate()), poisoned<Sum>(sizes.mix())},
+        saved};
+    const mhc::PostArgs post{{pre.out.u, pre.x, pre.out.post, pre.out.mix}, poisoned<T>(sizes.x())};
+    const mhc::PostBackwardArgs post_back{
+        post.update,
+        coarse<T>(sizes.x(), 0x1p-9F),
+        {poisoned<T>(sizes.u()), poisoned<T>(sizes.x()), poisoned<Sum>(sizes.gate()),
+         poisoned<Sum>(sizes.mix())}};
+    const mhc::Update& grad = post_back.grad_update;
+    mhc::PreBackwardArgs pre_back{
+        pre.x,
+        learned,
+        saved,
+        {grad.f, grad.post, grad.mix},
+        poisoned<T>(sizes.x()),
+        {poisoned<T>(sizes.weight()), poisoned<Sum>({sizes.rows()}), poisoned<Sum>({3})}};
+    pre_back.other_grad_x = grad.x;
+    run(mhc::pre_workspace, mhc::pre, pre);
+    run(mhc::post_workspace, mhc::post, post);
+    run(mhc::post_backward_workspace, mhc::post_backward, post_back);
+    run(mhc::pre_backward_workspace, mhc::pre_backward, pre_back);
+    return {get<T>(post.out), get<T>(pre_back.grad_x), get<T>(pre_back.grad_parameters.weight)};
+  }
+
+  template <class T>
+  std::vector<std::vector<T>> sinkhorn_gradient(int64_t n) {
+    seed_ = 0;
+    const Dims shape{5, n, n};
+    const mhc::SinkhornBackwardArgs args{coarse<T>(shape), coarse<T>(shape), poisoned<T>(shape), 3};
+    run(mhc::sinkhorn_backward_workspace, mhc::sinkhorn_backward, args);
+    return {get<T>(args.grad_logits)};
+  }
+
  private:
   unsigned seed_ = 0;
 };
@@ -185,7 +239,7 @@ TEST_P(MhcLayer, ForwardFunctionsMatchFloat64) {
 }
 
 TEST_P(MhcLayer, SinkhornBackward) {
-  for (const int64_t n : {1, 3, 8, 9, 40}) {
+  for (const int64_t n : {1, 3, 8, 9, 20, 40}) {
     const Dims shape{3, n, n};
     const mhc::SinkhornArgs args{random<double>(shape, 5), poisoned<double>(shape), 12, 0.01};
     const mhc::SinkhornBackwardArgs back{args.logits, random<double>(shape),
@@ -316,6 +370,52 @@ TEST_P(MhcLayer, PostPreBackward) {
   }
 }
 
+/// Each element may be off by this share of the largest in its array.
+template <class T>
+void expect_close(const std::vector<std::vector<T>>& actual,
+                  const std::vector<std::vector<double>>& expected, double share) {
+  for (size_t index = 0; index < expected.size(); ++index) {
+    double largest = 0;
+    for (const double value : expected[index]) largest = std::max(largest, std::abs(value));
+    for (size_t i = 0; i < expected[index].size(); ++i) {
+      ASSERT_NEAR(static_cast<float>(actual[index][i]), expected[index][i], share * largest)
+          << "array " << index << ", element " << i;
+    }
+  }
+}
+
+// The GPU lays out its tiles differently for each size of element, and these widths start rows at
+// every place in a piece.
+TEST_P(MhcLayer, NarrowerTypesFollowFloat64) {
+  for (const Sizes& sizes :
+       {Sizes{19, 4, 136}, Sizes{67, 3, 259}, Sizes{18, 8, 132}, Sizes{35, 5, 7}}) {
+    const auto expected = train<double, double>(sizes);
+    expect_close(train<float, float>(sizes), expected, 1e-4);
+    // A gradient has passed through a few roundings, each of up to 2^-8.
+    expect_close(train<BFloat16, float>(sizes), expected, 0.02);
+  }
+  for (const int64_t n : {17, 32, 33, 63}) {
+    expect_close(sinkhorn_gradient<float>(n), sinkhorn_gradient<double>(n), 1e-4);
+  }
+}
+
+TEST(MhcPlan, GivesEveryMultiprocessorAPartOfAnyShape) {
+  using namespace detail;
+  const DeviceCaps caps{.cuda = true, .sm_count = 108};
+  const auto busy_share = [&](const auto& plan) {
+    const int64_t blocks = plan.slices * plan.groups;
+    return static_cast<double>(blocks) / static_cast<double>(round_up(blocks, caps.sm_count));
+  };
+  for (int n = 2; n <= kMaxStreams; ++n) {
+    for (const int64_t width : {2049, 4100, 7171}) {
+      const MhcShape shape{DType::kBFloat16, 16'384, n, width};
+      EXPECT_GT(busy_share(plan_mhc_forward(shape, false, caps)), 0.8) << n << " x " << width;
+      EXPECT_GT(busy_share(plan_mhc_backward(shape, mix_rows(n), caps)), 0.8)
+          << n << " x " << width;
+    }
+  }
+}
+
 TEST(MhcPlan, CoversEveryColumnAndExchangesOnlyWithinOneWave) {
   using namespace detail;
   std::mt19937 engine(0);
@@ -338,7 +438,9 @@ TEST(MhcPlan, CoversEveryColumnAndExchangesOnlyWithinOneWave) {
       ASSERT_LE(plan.slices * plan.groups, caps.sm_count);
     }
     const MhcBackwardPlan backward = plan_mhc_backward(shape, mix_rows(4), caps);
-    ASSERT_GE(backward.slices * MhcBackwardPlan::kSlicePieces, shape.pieces());
+    const int covered = backward.tuned ? MhcBackwardPlan::kSlicePieces * kPieceBytes * 4
+                                       : MhcBackwardPlan::kGeneralSliceBytes;
+    ASSERT_GE(backward.slices * covered, 4 * shape.pieces() * kPieceBytes);
     ASSERT_GE(backward.groups, 1);
   }
   EXPECT_GT(exchanging, 500);

@@ -25,19 +25,22 @@ class MhcArguments {
     check.input(first_name, first, kFloats);
   }
 
-  /// Returns a dense array, aligned to a piece if its rows are whole pieces. Otherwise the choice
-  /// of kernel, and so the rounding of the result, would depend on an address.
-  void* input(const char* name, const TensorView& view, DTypeSet dtypes, const Dims& shape) {
+  /// Returns a dense array. It is aligned to a piece if `aligned` asks for that, or if its rows are
+  /// whole pieces: the choice of kernel, and so the rounding of the result, must not depend on an
+  /// address.
+  void* input(const char* name, const TensorView& view, DTypeSet dtypes, const Dims& shape,
+              bool aligned = false) {
     check.input(name, view, dtypes, shape);
-    if (only_misaligned(view)) return frame.rows_input(view, kPieceBytes).data;
-    return const_cast<void*>(frame.dense_input(view));
+    if (!only_misaligned(view, aligned)) return const_cast<void*>(frame.dense_input(view));
+    return frame.rows_input({view.data, view.dtype, {view.numel()}, view.device}, kPieceBytes).data;
   }
 
   /// Returns an array that is laid out as input() promises.
-  void* output(const char* name, const TensorView& view, DTypeSet dtypes, const Dims& shape) {
+  void* output(const char* name, const TensorView& view, DTypeSet dtypes, const Dims& shape,
+               bool aligned = false) {
     check.output(name, view, dtypes, shape);
     // Calling the array an input as well makes the frame stage it, and its scratch is aligned.
-    if (only_misaligned(view)) frame.reads(view);
+    if (only_misaligned(view, aligned)) frame.reads(view);
     return frame.dense_output(view);
   }
 
@@ -72,9 +75,9 @@ class MhcArguments {
   Frame frame;
 
  private:
-  static bool only_misaligned(const TensorView& view) {
+  static bool only_misaligned(const TensorView& view, bool aligned) {
     return view.numel() > 0 && is_row_major(view) && !is_aligned(view.data, kPieceBytes) &&
-           last_size(view.shape) * size_of(view.dtype) % kPieceBytes == 0;
+           (aligned || last_size(view.shape) * size_of(view.dtype) % kPieceBytes == 0);
   }
 };
 

@@ -39,9 +39,6 @@ struct MhcShape {
   [[nodiscard]] RABBET_HOST_DEVICE int64_t pieces() const {
     return width * size_of(dtype) / kPieceBytes;
   }
-  [[nodiscard]] RABBET_HOST_DEVICE bool suits_tensor_cores() const {
-    return n <= kFewStreams && whole_pieces();
-  }
 };
 
 /// An array whose float dtype is known only at run time.

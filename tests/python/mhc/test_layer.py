@@ -78,6 +78,12 @@ def compare(name, arrays, dtype, **options):
     results, grads, gradients = with_gradients(ours, arrays)
     plain = [x.detach() for x in listed(ours(*arrays))]
     torch.testing.assert_close(plain, results, rtol=0, atol=0)
+    assert [x.dtype for x in gradients] == [x.dtype for x in arrays]
+    if max(array.numel() for array in arrays) < 2**20:
+        # The reference is thousands of small steps, which a sanitized GPU takes seconds over.
+        arrays, results, grads, gradients = (
+            [x.cpu() for x in group] for group in (arrays, results, grads, gradients)
+        )
     if name == "post_pre":
         options["rounded"] = results[0].double()
     exact, _, exact_gradients = with_gradients(
@@ -103,7 +109,6 @@ def compare(name, arrays, dtype, **options):
     relative = 10 * summing if name == "post" else 2 * gate
     relative += 2 * unit_roundoff(dtype) * (name == "post_pre")
     for index, (actual, expected) in enumerate(zip(gradients, exact_gradients, strict=True)):
-        assert actual.dtype == arrays[index].dtype
         # The few numbers of the scale's gradient are sums whose terms mostly cancel.
         size = max(largest(expected), largest(exact_gradients[-2]) * 4 if actual.ndim == 1 else 1)
         assert_within(actual, expected, relative * size, f"{name} gradient {index}")
@@ -118,7 +123,10 @@ def compare(name, arrays, dtype, **options):
         pytest.param(19, 3, 136, id="fewer-streams"),
         pytest.param(70, 8, 264, id="most-streams"),
         pytest.param(7, 4, 33, id="odd-width"),
+        pytest.param(18, 4, 268, id="half-pieces"),
+        pytest.param(21, 7, 301, id="odd-length"),
         pytest.param(1100, 2, 8, id="several-groups"),
+        pytest.param(710, 5, 65, id="several-groups-of-many-streams"),
     ],
 )
 def test_the_layer_and_its_gradients_match_float64(torch_backend, dtype, tokens, n, width):
@@ -129,6 +137,7 @@ def test_the_layer_and_its_gradients_match_float64(torch_backend, dtype, tokens,
         compare(name, arrays, dtype)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("tokens", "n", "width", "dtype"),
     [
@@ -139,7 +148,11 @@ def test_the_layer_and_its_gradients_match_float64(torch_backend, dtype, tokens,
         pytest.param(2500, 3, 1000, "bfloat16", id="ragged"),
         pytest.param(12_801, 4, 200, "bfloat16", id="one-slice"),
         pytest.param(40, 2, 40_000, "bfloat16", id="more-slices-than-multiprocessors"),
-        pytest.param(1700, 5, 65, "float32", id="general"),
+        pytest.param(1801, 8, 2048, "bfloat16", id="most-streams"),
+        pytest.param(1030, 4, 4100, "bfloat16", id="half-pieces"),
+        pytest.param(1300, 3, 2051, "float16", id="odd-length"),
+        pytest.param(17_000, 5, 401, "float32", id="long-slices"),
+        pytest.param(900, 6, 333, "float64", id="float64"),
     ],
 )
 def test_sizes_that_fill_a_gpu(gpu, tokens, n, width, dtype):
@@ -176,7 +189,7 @@ def test_token_counts(torch_device, tokens):
         compare(name, arguments(name, torch_device.device, (tokens,), width=8), "float32")
 
 
-@pytest.mark.parametrize("n", [1, 2, 4, 5, 8, 13, 17, 64])
+@pytest.mark.parametrize("n", [1, 2, 4, 5, 8, 13, 17, 24, 25, 32, 33, 48, 49, 64])
 def test_the_gradient_of_sinkhorn_at_every_size(torch_backend, n):
     for dtype, iters in zip(FLOATS, (1, 20, 45, 23), strict=True):
         logits = arguments(
@@ -257,11 +270,12 @@ def assert_identical(actual, expected):
 
 
 @pytest.mark.parametrize("intruder", [math.nan, math.inf])
-def test_a_token_does_not_depend_on_its_neighbours(torch_backend, intruder):
+@pytest.mark.parametrize(("n", "odd"), [(4, 0), (7, 1)])
+def test_a_token_does_not_depend_on_its_neighbours(torch_backend, intruder, n, odd):
     tokens, width = (1200, 2048) if torch_backend.on_gpu else (40, 24)
-    arrays = arguments("post_pre", torch_backend.device, (tokens,), 4, width, "bfloat16")
+    arrays = arguments("post_pre", torch_backend.device, (tokens,), n, width + odd, "bfloat16")
     clean, _, clean_gradients = with_gradients(mhc.post_pre, arrays)
-    arrays[1][21, 2, 5] = intruder
+    arrays[1][21, 0, 0] = arrays[1][21, -1, -1] = intruder
     results, _, gradients = with_gradients(mhc.post_pre, arrays)
     others = torch.arange(tokens) != 21
     for actual, expected in zip(
@@ -282,8 +296,9 @@ def test_runs_repeat_bit_for_bit_on_any_number_of_threads(torch_device, threads)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_gradients_in_any_layout(torch_device, name):
-    arrays = arguments(name, torch_device.device)
+@pytest.mark.parametrize("width", [16, 15])
+def test_gradients_in_any_layout(torch_device, name, width):
+    arrays = arguments(name, torch_device.device, width=width)
     _, grads, expected = with_gradients(getattr(mhc, name), arrays)
     for layout in LAYOUTS:
         views = [[torch_device.lay_out(x.cpu(), layout) for x in xs] for xs in (arrays, grads)]

@@ -67,12 +67,12 @@ RABBET_DECLARE_KERNELS(
 namespace gpu {
 
 /// Updates the streams if asked to, and writes the shares; if the plan exchanges, u as well.
-void project_on_tensor_cores(const MhcPreProblem& problem, const Queue& queue);
+void project_few_streams(const MhcPreProblem& problem, const Queue& queue);
 /// Writes the shares, for any shape.
 void project_in_general(const MhcPreProblem& problem, const Queue& queue);
 
 /// Both make grad_x and group_sums from the tokens' slopes.
-void project_backward_on_tensor_cores(const MhcPreBackwardProblem& problem, const Queue& queue);
+void project_few_streams_backward(const MhcPreBackwardProblem& problem, const Queue& queue);
 void project_backward_in_general(const MhcPreBackwardProblem& problem, const Queue& queue);
 
 }  // namespace gpu

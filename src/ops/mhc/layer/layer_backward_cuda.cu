@@ -7,11 +7,11 @@ namespace rabbet::detail::gpu {
 namespace {
 
 /// The gradients of post's inputs. It treats f as one more stream, whose row of mix is post.
-template <class Stored, int kCount, int kStreams>
+template <class Own, int kStreams>
 __global__ void __launch_bounds__(kSummingThreads, kStreams == kFewStreams ? 4 : 2)
     update_backward_kernel(const __grid_constant__ MhcPostBackwardProblem problem) {
-  using T = Compute<Stored>;
-  using Values = Run<Stored, kCount>;
+  using T = typename Own::T;
+  using Values = typename Own::Values;
   constexpr int kEntries = (kStreams + 1) * kStreams;
   __shared__ T matrix[kStreams + 1][kStreams];
   const int n = problem.shape.n;
@@ -30,28 +30,28 @@ __global__ void __launch_bounds__(kSummingThreads, kStreams == kFewStreams ? 4 :
   __syncthreads();
 
   T sums[kEntries] = {};
-  for (int64_t c = threadIdx.x * kCount; c < width; c += blockDim.x * kCount) {
-    const int64_t first = token * n * width + c;
+  const int64_t first = token * n * width;
+  for (int64_t run = threadIdx.x; run < Own::runs_in(width); run += blockDim.x) {
+    const Own columns(run, width);
     Values grads[kStreams] = {};
     Values inputs[kStreams + 1] = {};
-    inputs[kStreams] = Values::at(static_cast<const Stored*>(problem.f) + token * width + c);
+    inputs[kStreams] = columns.load(problem.f, token * width);
 #pragma unroll
     for (int j = 0; j < kStreams; ++j) {
       if (j >= n) continue;
-      grads[j] = Values::at(static_cast<const Stored*>(problem.grad_out) + first + j * width);
-      inputs[j] = Values::at(static_cast<const Stored*>(problem.x) + first + j * width);
+      grads[j] = columns.load(problem.grad_out, first + j * width);
+      inputs[j] = columns.load(problem.x, first + j * width);
     }
 #pragma unroll
     for (int j = 0; j <= kStreams; ++j) {
       if (j < kStreams && j >= n) continue;
-      combine(matrix[j], grads)
-          .store(j == kStreams ? static_cast<Stored*>(problem.grad_f) + token * width + c
-                               : static_cast<Stored*>(problem.grad_x) + first + j * width);
+      columns.store(combine(matrix[j], grads), j == kStreams ? problem.grad_f : problem.grad_x,
+                    j == kStreams ? token * width : first + j * width);
 #pragma unroll
       for (int k = 0; k < kStreams; ++k) {
         T& sum = sums[j * kStreams + k];
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) sum = multiply_add(inputs[j][i], grads[k][i], sum);
+        for (int i = 0; i < Own::kSize; ++i) sum = multiply_add(inputs[j][i], grads[k][i], sum);
       }
     }
   }
@@ -60,26 +60,27 @@ __global__ void __launch_bounds__(kSummingThreads, kStreams == kFewStreams ? 4 :
 }
 
 /// The gradient of the gate pre. It ends with the first token, which the next pass finds in L2.
-template <class Stored, int kCount, int kStreams>
+template <class Own, int kStreams>
 __global__ void __launch_bounds__(kSummingThreads, 4)
-    grad_pre_kernel(const __grid_constant__ MhcShape shape, const Stored* x, const Stored* grad_u,
-                    Compute<Stored>* grad_pre) {
-  using T = Compute<Stored>;
-  using Values = Run<Stored, kCount>;
+    grad_pre_kernel(const __grid_constant__ MhcShape shape, const void* x, const void* grad_u,
+                    typename Own::T* grad_pre) {
+  using T = typename Own::T;
+  using Values = typename Own::Values;
   const int64_t token = gridDim.x - 1 - blockIdx.x;
   T sums[kStreams] = {};
 #pragma unroll 1
-  for (int64_t c = threadIdx.x * kCount; c < shape.width; c += blockDim.x * kCount) {
-    const Values grad = Values::at(grad_u + token * shape.width + c);
+  for (int64_t run = threadIdx.x; run < Own::runs_in(shape.width); run += blockDim.x) {
+    const Own columns(run, shape.width);
+    const Values grad = columns.load(grad_u, token * shape.width);
     Values streams[kStreams] = {};
 #pragma unroll
     for (int j = 0; j < kStreams; ++j) {
-      if (j < shape.n) streams[j] = Values::at(x + (token * shape.n + j) * shape.width + c);
+      if (j < shape.n) streams[j] = columns.load(x, (token * shape.n + j) * shape.width);
     }
 #pragma unroll
     for (int j = 0; j < kStreams; ++j) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) sums[j] = multiply_add(streams[j][i], grad[i], sums[j]);
+      for (int i = 0; i < Own::kSize; ++i) sums[j] = multiply_add(streams[j][i], grad[i], sums[j]);
     }
   }
   const T sum = sum_over_block(sums);
@@ -96,35 +97,29 @@ __global__ void __launch_bounds__(kSummingThreads, 4)
   set_element(out, index, sum);
 }
 
-Grid block_per_token(const MhcShape& shape, int count, int sums) {
-  const int64_t threads = round_up(larger(shape.width / count, sums), kWarpSize);
+template <class Own>
+Grid block_per_token(const MhcShape& shape, int sums) {
+  const int64_t threads = round_up(larger(Own::runs_in(shape.width), sums), kWarpSize);
   return {shape.tokens, static_cast<int>(smaller(threads, kSummingThreads))};
 }
 
 }  // namespace
 
 void mhc_post_backward(const MhcPostBackwardProblem& problem, const Queue& queue) {
-  visit_runs(problem.shape, [&]<class Stored, int kCount, int kStreams>() {
-    launch(update_backward_kernel<Stored, kCount, kStreams>,
-           block_per_token(problem.shape, kCount, (kStreams + 1) * kStreams), queue.stream,
-           problem);
+  visit_columns(problem.shape, [&]<class Own, int kStreams>() {
+    launch(update_backward_kernel<Own, kStreams>,
+           block_per_token<Own>(problem.shape, (kStreams + 1) * kStreams), queue.stream, problem);
   });
 }
 
 void mhc_pre_backward(const MhcPreBackwardProblem& problem, const Queue& queue) {
   const MhcShape& shape = problem.gates.shape;
-  visit_runs(shape, [&]<class Stored, int kCount, int kStreams>() {
-    launch(grad_pre_kernel<Stored, kCount, kStreams>, block_per_token(shape, kCount, kStreams),
-           queue.stream, shape, static_cast<const Stored*>(problem.x),
-           static_cast<const Stored*>(problem.grad_u),
-           static_cast<Compute<Stored>*>(problem.gates.grad_pre));
+  visit_columns(shape, [&]<class Own, int kStreams>() {
+    launch(grad_pre_kernel<Own, kStreams>, block_per_token<Own>(shape, kStreams), queue.stream,
+           shape, problem.x, problem.grad_u, static_cast<typename Own::T*>(problem.gates.grad_pre));
   });
   mhc_gates_backward(problem.gates, queue);
-  if (shape.suits_tensor_cores()) {
-    project_backward_on_tensor_cores(problem, queue);
-  } else {
-    project_backward_in_general(problem, queue);
-  }
+  (problem.plan.tuned ? project_few_streams_backward : project_backward_in_general)(problem, queue);
   if (problem.plan.groups == 1) return;
   const int64_t count = problem.gates.gating.rows * shape.length();
   visit<float, double>(shape.sum_dtype(), [&]<class T>(T) {

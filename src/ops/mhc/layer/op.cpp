@@ -27,9 +27,12 @@ class Layer : public MhcArguments {
   struct Form {
     DType dtype;
     Dims shape;
+    bool aligned = false;  ///< A GPU reads the streams in whole pieces, whatever their width.
   };
-  [[nodiscard]] Form streams() const { return {x_.dtype, x_.shape}; }
-  [[nodiscard]] Form stream() const { return {x_.dtype, with_ending(x_.shape, 2, {shape.width})}; }
+  [[nodiscard]] Form streams() const { return {x_.dtype, x_.shape, frame.caps().cuda}; }
+  [[nodiscard]] Form stream() const {
+    return {x_.dtype, with_ending(x_.shape, 2, {shape.width}), frame.caps().cuda};
+  }
   [[nodiscard]] Form sums(std::initializer_list<int64_t> sizes) const {
     return {shape.sum_dtype(), with_ending(x_.shape, 2, sizes)};
   }
@@ -37,10 +40,10 @@ class Layer : public MhcArguments {
   [[nodiscard]] Form matrix() const { return sums({shape.n, shape.n}); }
 
   void* read(const char* name, const TensorView& view, const Form& form) {
-    return input(name, view, form.dtype, form.shape);
+    return input(name, view, form.dtype, form.shape, form.aligned);
   }
   void* write(const char* name, const TensorView& view, const Form& form) {
-    return output(name, view, form.dtype, form.shape);
+    return output(name, view, form.dtype, form.shape, form.aligned);
   }
 
   /// Stages the four inputs of post, and leaves the update's `out` for the caller to set.

@@ -1,6 +1,5 @@
 // How a GPU divides the projection and its gradient. The columns are cut into slices, and a block
-// owns one, so that its part of the weight stays in registers. A group is one block for each slice,
-// and the groups take turns at the tiles of tokens.
+// owns one. A group is one block for each slice, and the groups share out the tokens.
 #pragma once
 
 #include <cstdint>
@@ -15,14 +14,31 @@ inline constexpr int kHalfTile = kTileTokens / 2;
 /// The pieces of each stream that a warp multiplies.
 inline constexpr int kWarpPieces = 4;
 
+/// Into how many parts to cut the `steps` of each of `blocks` blocks, so that they end soonest when
+/// the GPU runs `resident` blocks at a time. A part takes `overhead` steps to start and to end.
+inline int64_t best_parts(int64_t blocks, int64_t steps, int64_t overhead, int64_t most,
+                          int64_t resident) {
+  constexpr int kMostWaves = 8;
+  const auto time = [&](int64_t parts) {
+    return ceil_div(blocks * parts, resident) * (ceil_div(steps, parts) + overhead);
+  };
+  int64_t best = 1;
+  for (int64_t waves = 1; waves <= kMostWaves; ++waves) {
+    const int64_t parts = smaller(waves * resident / larger(blocks, 1), most);
+    if (parts > best && time(parts) < time(best)) best = parts;
+  }
+  return best;
+}
+
 struct MhcForwardPlan {
   static constexpr int kMostWarps = 8;
   static constexpr int kTilesAhead = 3;
   static constexpr int kExchangedFloats = 8;  ///< One 32-byte sector for a token and a slice.
-  // Without tensor cores, a block takes this many tokens, and this many columns at a time.
-  static constexpr int kGeneralTokens = 64;
-  static constexpr int kGeneralStep = 32;
+  // A block of the general kernel takes this many tokens, and this many bytes of each at a time.
+  static constexpr int kGeneralTokens = 256;
+  static constexpr int kGeneralStepBytes = 128;
 
+  bool tuned = false;  ///< Whether the kernel for few streams runs, or else the general one.
   int64_t slices = 1;
   int64_t groups = 1;
   int warps = 0;
@@ -37,11 +53,17 @@ inline MhcForwardPlan plan_mhc_forward(const MhcShape& shape, bool updates,
   using Plan = MhcForwardPlan;
   Plan plan;
   if (!caps.cuda || shape.tokens == 0) return plan;
-  if (!shape.suits_tensor_cores()) {
-    constexpr int64_t kLeastSliceBytes = 4096;
+  // The tuned kernel always does the work of four streams. With half as many it is still the
+  // quicker to start, but no longer the quicker to run.
+  const bool half_idle =
+      2 * shape.n <= kFewStreams && shape.tokens >= 4 * int64_t{Plan::kGeneralTokens};
+  plan.tuned = shape.n <= kFewStreams && shape.whole_pieces() && !half_idle;
+  if (!plan.tuned) {
+    const int64_t steps = ceil_div(shape.length() * size_of(shape.dtype), Plan::kGeneralStepBytes);
+    // A block waits for its first step, and its shares are written and read again.
+    const int overhead = 2 + mix_rows(shape.n) / 16;
     plan.groups = ceil_div(shape.tokens, Plan::kGeneralTokens);
-    plan.slices = smaller(ceil_div(4 * caps.sm_count, plan.groups),
-                          ceil_div(shape.length() * size_of(shape.dtype), kLeastSliceBytes));
+    plan.slices = best_parts(plan.groups, steps, overhead, steps, caps.sm_count);
     return plan;
   }
 
@@ -74,23 +96,34 @@ inline MhcForwardPlan plan_mhc_forward(const MhcShape& shape, bool updates,
 
 struct MhcBackwardPlan {
   static constexpr int kSlicePieces = 16;
-  static constexpr int kGeneralColumns = 128;
+  static constexpr int kGeneralSliceBytes = 512;
+  /// The weight of few streams leaves registers for a second block.
+  static constexpr int blocks_on_an_sm(int n) { return n <= kFewStreams ? 2 : 1; }
 
   int64_t slices = 1;
   int64_t groups = 1;
+  bool tuned = false;  ///< Whether the kernel for few streams runs, or else the general one.
 };
 
 inline MhcBackwardPlan plan_mhc_backward(const MhcShape& shape, int rows, const DeviceCaps& caps) {
   using Plan = MhcBackwardPlan;
   if (!caps.cuda) return {};
-  const bool tuned = shape.suits_tensor_cores();
-  const int64_t slices = tuned ? ceil_div(shape.pieces(), Plan::kSlicePieces)
-                               : ceil_div(shape.length(), Plan::kGeneralColumns);
-  const int64_t resident = caps.sm_count * (tuned ? 1 : 8);
   // Each group sums the weight's gradient in scratch of its own. With this many tokens a group,
   // that is at most a fifth of the size of the streams.
   const int64_t least_tokens = 5 * rows * size_of(shape.sum_dtype()) / size_of(shape.dtype);
-  return {slices, larger(smaller(resident / larger(slices, 1), shape.tokens / least_tokens), 1)};
+  const int64_t most_groups = shape.tokens / least_tokens;
+  if (shape.n == kFewStreams && shape.whole_pieces() && shape.width > 0) {
+    // The tuned kernel is a tenth quicker, but only where its one wave of blocks fills the GPU.
+    const int64_t slices = ceil_div(shape.pieces(), Plan::kSlicePieces);
+    const int64_t groups = smaller(caps.sm_count / slices, most_groups);
+    if (20 * slices * groups >= 19 * int64_t{caps.sm_count}) return {slices, groups, true};
+  }
+  const int64_t slices =
+      shape.n * ceil_div(shape.width * size_of(shape.dtype), Plan::kGeneralSliceBytes);
+  // A block waits for the weight and its first tile, and its sums are written and read again.
+  const int overhead = 2 * kTileTokens + 2 * rows;
+  return {slices, best_parts(slices, shape.tokens, overhead, most_groups,
+                             caps.sm_count * Plan::blocks_on_an_sm(shape.n))};
 }
 
 }  // namespace rabbet::detail

@@ -1,4 +1,4 @@
-// The gradients of x and of the weight on tensor cores, in one pass over x.
+// The gradients of x and of the weight for few streams in whole pieces, in one pass over x.
 //
 // A block owns 256 bytes of each stream's columns, and each of its 16 warps 64 bytes of one stream.
 // A warp holds that part of the weight, and of the weight's gradient, in registers. Tiles of 16
@@ -7,7 +7,7 @@
 //   grad_x      (tokens, columns)  =  slopes (tokens, rows) * weight (rows, columns)  + ...
 //   grad_weight (columns, rows)   +=  x (columns, tokens) * slopes (tokens, rows)
 #include "cuda/shared_memory.cuh"
-#include "ops/mhc/layer/tf32.cuh"
+#include "ops/mhc/layer/mma.cuh"
 #include "ops/mhc/sinkhorn/gates.h"
 
 namespace rabbet::detail::gpu {
@@ -201,7 +201,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-void project_backward_on_tensor_cores(const MhcPreBackwardProblem& problem, const Queue& queue) {
+void project_few_streams_backward(const MhcPreBackwardProblem& problem, const Queue& queue) {
   visit(SummedIn<float>{}, problem.gates.shape.dtype, [&]<class Stored>(Stored) {
     allow_all_shared_memory<project_backward_kernel<Stored>>(queue.caps);
     launch(project_backward_kernel<Stored>,

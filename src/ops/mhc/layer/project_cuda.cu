@@ -1,4 +1,4 @@
-// The projection on tensor cores, with the update before it and the weighted sum after it.
+// The projection of few streams in whole pieces, with the update before it and the sum after it.
 //
 // A block owns a slice of the columns of every stream, 64 bytes of each for a warp, and holds that
 // part of the weight in registers. Tiles of 16 tokens pass through a ring in shared memory:
@@ -15,7 +15,7 @@
 #include "cuda/overlap.cuh"
 #include "cuda/shared_memory.cuh"
 #include "ops/mhc/layer/exchange.cuh"
-#include "ops/mhc/layer/tf32.cuh"
+#include "ops/mhc/layer/mma.cuh"
 
 namespace rabbet::detail::gpu {
 namespace {
@@ -64,7 +64,7 @@ class Projector {
         weight_[j][r][i / 2][i % 2] = Tf32<Stored>::nearest(quads[j][r][i / 4][i % 4]);
       });
     };
-    problem.weight.dtype == DType::kFloat32 ? load(float{}) : load(Stored{});
+    visit_weight<Stored>(problem.weight.dtype, load);
   }
 
   /// `pieces` is this lane's piece of stream 0 of token g. Writes the warp's (16, kSums) sums.
@@ -366,7 +366,7 @@ void launch_projection(const MhcPreProblem& problem, const Queue& queue) {
 
 }  // namespace
 
-void project_on_tensor_cores(const MhcPreProblem& problem, const Queue& queue) {
+void project_few_streams(const MhcPreProblem& problem, const Queue& queue) {
   visit(SummedIn<float>{}, problem.gates.shape.dtype, [&]<class Stored>(Stored) {
     (problem.updates ? launch_projection<Stored, true> : launch_projection<Stored, false>)(problem,
                                                                                            queue);

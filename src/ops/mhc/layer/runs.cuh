@@ -9,11 +9,11 @@ namespace rabbet::detail::gpu {
 template <class Stored>
 inline constexpr int kPieceValues = kPieceBytes / sizeof(Stored);
 
-/// kCount neighbouring values, moved in one access and converted in pairs.
-template <class Stored, int kCount = kPieceValues<Stored>>
+/// kCount values of a row. Neighbours are moved in one access, and converted in pairs.
+template <class Stored, int kCount = kPieceValues<Stored>, bool kNeighbours = true>
 struct Run {
   using T = Compute<Stored>;
-  static constexpr bool kPaired = sizeof(Stored) == 2 && kCount % 2 == 0;
+  static constexpr bool kPaired = kNeighbours && sizeof(Stored) == 2 && kCount % 2 == 0;
   using Words = std::conditional_t<kPaired, Pack<uint32_t, (kCount + 1) / 2>, Pack<Stored, kCount>>;
   Words words;
 
@@ -79,29 +79,86 @@ struct Run {
 
 /// The sum of factors[i] * runs[i], rounded once. For the streams that a token lacks, the
 /// factor and the run must both be 0.
-template <class Stored, int kCount, int kTerms>
-__device__ __forceinline__ Run<Stored, kCount> combine(const Compute<Stored> (&factors)[kTerms],
-                                                       const Run<Stored, kCount> (&runs)[kTerms]) {
-  return Run<Stored, kCount>::of([&](int i) {
-    Compute<Stored> sum = 0;
+template <class Values, int kTerms>
+__device__ __forceinline__ Values combine(const typename Values::T (&factors)[kTerms],
+                                          const Values (&runs)[kTerms]) {
+  return Values::of([&](int i) {
+    typename Values::T sum = 0;
 #pragma unroll
     for (int term = 0; term < kTerms; ++term) sum = multiply_add(factors[term], runs[term][i], sum);
     return sum;
   });
 }
 
-/// Calls function.operator()<Stored, kCount, kStreams>() with the longest run that suits the shape
-/// and leaves registers for up to kStreams streams.
-template <class Function>
-void visit_runs(const MhcShape& shape, const Function& function) {
-  visit_float(shape.dtype, [&]<class Stored>(Stored) {
-    if constexpr (!std::is_same_v<Stored, double>) {
-      if (shape.whole_pieces() && shape.n <= kFewStreams) {
-        return function.template operator()<Stored, kPieceValues<Stored>, kFewStreams>();
+/// The kCount columns that a thread takes from every stream of a token. They are neighbours where
+/// the width keeps such runs aligned. Otherwise they lie a warp apart, so that the warp still moves
+/// a stretch of memory in each access, however it is aligned.
+template <class Stored, int kCount, bool kNeighbours>
+class Columns {
+ public:
+  using Values = Run<Stored, kCount, kNeighbours>;
+  using T = Compute<Stored>;
+  static constexpr int kSize = kCount;
+
+  RABBET_HOST_DEVICE static int64_t runs_in(int64_t width) {
+    return kNeighbours ? width / kCount : ceil_div(width, kCount * kWarpSize) * kWarpSize;
+  }
+
+  __device__ Columns(int64_t run, int64_t width)
+      : first_(run * kCount - (kNeighbours ? 0 : (run & (kWarpSize - 1)) * (kCount - 1))),
+        left_(smaller(width - first_, kCount * kWarpSize)) {}
+
+  /// `row` is the index of column 0. Columns past the width read as 0.
+  __device__ __forceinline__ Values load(const void* array, int64_t row) const {
+    const Stored* from = static_cast<const Stored*>(array) + row + first_;
+    if constexpr (kNeighbours) {
+      return Values::at(from);
+    } else {
+      Values run = {};
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (i * kWarpSize < left_) run.words.values[i] = from[i * kWarpSize];
       }
-      if (shape.whole_pieces()) return function.template operator()<Stored, 4, kMaxStreams>();
+      return run;
     }
-    function.template operator()<Stored, 1, kMaxStreams>();
+  }
+
+  __device__ __forceinline__ void store(const Values& run, void* array, int64_t row) const {
+    Stored* to = static_cast<Stored*>(array) + row + first_;
+    if constexpr (kNeighbours) {
+      run.store(to);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (i * kWarpSize < left_) to[i * kWarpSize] = run.words.values[i];
+      }
+    }
+  }
+
+ private:
+  int64_t first_;
+  int left_;
+};
+
+/// Calls function.operator()<Columns, kStreams>() with the most columns that suit the shape and
+/// leave registers for up to kStreams streams.
+template <class Function>
+void visit_columns(const MhcShape& shape, const Function& function) {
+  visit_float(shape.dtype, [&]<class Stored>(Stored) {
+    const auto call = [&]<int kCount, bool kNeighbours, int kStreams>() {
+      function.template operator()<Columns<Stored, kCount, kNeighbours>, kStreams>();
+    };
+    if constexpr (std::is_same_v<Stored, double>) {
+      call.template operator()<1, true, kMaxStreams>();
+    } else if (shape.n > kFewStreams) {
+      if (shape.width % 4 == 0) return call.template operator()<4, true, kMaxStreams>();
+      call.template operator()<4, false, kMaxStreams>();
+    } else {
+      constexpr int kPiece = kPieceValues<Stored>;
+      if (shape.width % kPiece == 0) return call.template operator()<kPiece, true, kFewStreams>();
+      if (shape.width % 4 == 0) return call.template operator()<4, true, kFewStreams>();
+      call.template operator()<4, false, kFewStreams>();
+    }
   });
 }
 
