@@ -43,13 +43,9 @@ class CpuProduct {
   static constexpr int kVectorSource = kWordLanes * Kernel::kBytesPerWord;
   static constexpr int kPanelColumns = Kernel::kVectors * kWordLanes;
   static constexpr int kTaskColumns = CpuProductPlan::kMostColumns;
-  // A task's panels (64 KiB) stay in L2, and a tile's rows of a in L1.
-  static constexpr int kPanelWords = 256;
-
+  static constexpr int kPanelWords = Tile::kPanelWords;
   static constexpr int kBlockWords = kBlockBytes / Kernel::kBytesPerWord;
-
-  static constexpr bool kCanStream = std::is_same_v<Tile, RegisterTile<Kernel>>;
-  static_assert(kTaskColumns % kPanelColumns == 0 && Kernel::kRows <= 32);
+  static_assert(kTaskColumns % kPanelColumns == 0);
 
  public:
   explicit CpuProduct(const Product& product, const Hook& hook = {})
@@ -156,7 +152,7 @@ class CpuProduct {
         } else {
           task.a = shared.from(task.row, 0);
         }
-        if constexpr (kCanStream) {
+        if constexpr (Tile::kCanStream) {
           if (task.streams) stream(task, sums);
         }
         if (!task.streams) multiply(task, sums);
@@ -165,7 +161,9 @@ class CpuProduct {
     });
   }
 
-  static bool streams(int64_t group_rows) { return kCanStream && group_rows <= kStreamedRows; }
+  static bool streams(int64_t group_rows) {
+    return Tile::kCanStream && group_rows <= kStreamedRows;
+  }
 
   /// A micro-kernel takes kRows rows at once, from wherever a group starts.
   static int64_t with_padding(int64_t rows) {

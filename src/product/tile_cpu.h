@@ -83,8 +83,11 @@ RABBET_HOST_DEVICE Words add_sums(Words a, Words b) {
 }
 
 /// Sums a tile of Kernel::kRows x Kernel::kVectors in registers, and adds it to `sums`.
-template <class Kernel>
+template <class Kernel, int kWords = 256>
 struct RegisterTile {
+  static constexpr bool kCanStream = true;
+  /// How far along K a panel reaches. For a float sum, this also sets the order of the additions.
+  static constexpr int kPanelWords = kWords;
   /// Whether a panel of b stays in L1 while a streams past, or a tile's rows of a stay.
   static constexpr bool kPanelStays = false;
   /// The rows that a vector of b is multiplied by in the time of one step.
@@ -116,6 +119,7 @@ struct RegisterTile {
                 ? kCacheLineWords
                 : smaller<int64_t>((end - panel) / Kernel::kVectors, kCacheLineWords);
         const uint32_t* const line_end = a + words;
+        // Two words at a time halve the loop's own cost.
         do {
 #pragma GCC unroll 2
           for (int word = 0; word < 2; ++word, ++a, panel += Kernel::kVectors)

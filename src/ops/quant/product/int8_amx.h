@@ -20,9 +20,12 @@ struct Int8Kernel {
 /// Registers 0 to 3 are a 2 x 2 grid of sums, 4 and 5 hold rows of a, and 6 and 7 columns of b.
 /// Each is 16 rows of 64 bytes.
 struct MatrixTile {
+  static constexpr bool kCanStream = false;
+  static constexpr int kPanelWords = 256;
   static constexpr bool kPanelStays = true;
   static constexpr int kRowsPerStep = 4;
-  static constexpr int kMostTaskRows = CpuProductPlan::kMostRows;
+  /// AMX reads a faster than L3 can supply it, so a task has fewer rows, which may stay in L2.
+  static constexpr int kMostTaskRows = 256;
 
   MatrixTile() {
     struct alignas(64) Configuration {

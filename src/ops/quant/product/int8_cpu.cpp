@@ -117,7 +117,9 @@ void int8_product(const Product& product, const AnyScheduler& scheduler,
   }
   CpuProduct<Int8Kernel, NoHook, MatrixTile>(product).run(scheduler, epilogue);
 #else
-  CpuProduct<Int8Kernel>(product).run(scheduler, epilogue);
+  // AVX-512 reads the panels so fast that it gains when they are short enough to stay in L1.
+  using Tile = RegisterTile<Int8Kernel, kVectorBytes == 64 ? 128 : 256>;
+  CpuProduct<Int8Kernel, NoHook, Tile>(product).run(scheduler, epilogue);
 #endif
 }
 
