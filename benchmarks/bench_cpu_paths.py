@@ -50,18 +50,20 @@ def measure_paths(machine: Machine, m: int, n: int, k: int) -> Iterator[Result]:
 
 
 def small_products(machine: Machine, m: int, n: int, k: int) -> dict[str, Work]:
+    """The grouped product has up to four groups, each with its own N x K weights."""
     layer = Layer(machine, m, n, k)
     a, weight = random_float8(machine, m, k), random_float8(machine, n, k)
     codes = [random_int8(machine, rows, k // 8).view(torch.uint8) for rows in (m, n)]
     groups = min(m, 4)
     experts = random_int8(machine, groups * n, k).view(groups, n, k).mT
-    scales = layer.scales[0], torch.rand(groups, n)
+    scale_a, scale_b = layer.scales
+    scales = scale_a, torch.rand(groups, n)
     offsets = torch.arange(1, groups + 1) * (m // groups)
     return {
         "int8": partial(layer.ours, layer.weight.T),
-        "float8": partial(scaled_mm, a, weight.T, layer.scales[0], layer.scales[1], torch.float32),
+        "float8": partial(scaled_mm, a, weight.T, scale_a, scale_b, torch.float32),
         "1-bit": partial(hamming, *codes),
-        f"int8 in {groups} groups": partial(
+        "grouped int8": partial(
             grouped_scaled_mm, layer.a, experts, *scales, offsets, torch.float32
         ),
     }
