@@ -71,8 +71,8 @@ struct ProductShape {
 /// Returns the number of classes, or 1 when b is aligned or is better copied.
 int row_classes(int64_t m, const Rows& b, const DeviceCaps& caps);
 
-/// On the CPU, a is first widened to 32-bit words. Each row has 16 words to spare, which keep rows
-/// from sharing cache sets. The first holds what a biased micro-kernel adds to that row's sums.
+/// On the CPU, a is first widened to 32-bit words. This is the room that a row takes, with one more
+/// cache line for what a biased micro-kernel adds to that row's sums.
 RABBET_HOST_DEVICE int64_t packed_pitch(int64_t words) { return round_up(words, 32) + 16; }
 /// A micro-kernel reads up to 32 rows at once, and so past the last.
 RABBET_HOST_DEVICE int64_t packed_rows(int64_t m) { return m + 32; }
