@@ -8,7 +8,7 @@ import bench_experts
 import bench_quantizers
 from machine import Machine
 from rabbet.quant import scaled_mm
-from timing import L2_BYTES, Result, Timing, in_graph, wall
+from timing import L2_BYTES, Result, Timing, Work, in_graph, in_turns, wall
 
 # M, N and K: the linear layers of an 8B Llama at decode and prefill, and two cubes.
 LLAMA_SHAPES = [
@@ -78,34 +78,43 @@ class Layer:
         out: torch.Tensor = scaled_mm(self.a, b, self.scales[0], self.scales[1], self.dtype)
         return out
 
+    def works(
+        self, product: Callable[[torch.Tensor], object], dtype: torch.dtype | None = None
+    ) -> list[Work]:
+        weight = self.weight.to(dtype or self.weight.dtype)
+        copies = cold_copies(len(self.a), weight) if self.machine.on_gpu else [weight]
+        return [partial(product, copy.T) for copy in copies]
+
     def time(
         self, product: Callable[[torch.Tensor], object], dtype: torch.dtype | None = None
     ) -> Timing:
-        weight = self.weight.to(dtype or self.weight.dtype)
-        if not self.machine.on_gpu:
-            return wall(partial(product, weight.T))
-        return in_graph([partial(product, copy.T) for copy in cold_copies(len(self.a), weight)])
+        works = self.works(product, dtype)
+        return in_graph(works) if self.machine.on_gpu else wall(*works)
+
+    def beside(self, kind: str, peers: dict[str, list[Work]]) -> Result:
+        name, ours = f"{kind}, {self.name}", self.works(self.ours)
+        if self.machine.on_gpu:
+            return in_turns(name, ours, peers, self.floor)
+        return Result(name, wall(*ours), {peer: wall(*peers[peer]) for peer in peers}, self.floor)
 
 
 def measure_int8(machine: Machine, m: int, n: int, k: int) -> Result:
     layer = Layer(machine, m, n, k)
-    ours = layer.time(layer.ours)
-    in_floats = layer.time(partial(torch.mm, layer.a.to(layer.dtype)), layer.dtype)
+    in_floats = layer.works(partial(torch.mm, layer.a.to(layer.dtype)), layer.dtype)
     peers = {str(layer.dtype).removeprefix("torch."): in_floats}
     # Without AVX-512 it is a plain loop that takes seconds. On a GPU it refuses 16 rows or fewer.
     if machine.on_gpu or torch.backends.cpu.get_cpu_capability() == "AVX512":
         a = random_int8(machine, 17, k) if machine.on_gpu and m <= 16 else layer.a
-        peers["`torch._int_mm`"] = layer.time(partial(torch._int_mm, a))
-    return Result(f"int8, {layer.name}", ours, peers, layer.floor)
+        peers["`torch._int_mm`"] = layer.works(partial(torch._int_mm, a))
+    return layer.beside("int8", peers)
 
 
 def measure_float8(machine: Machine, m: int, n: int, k: int) -> Result:
     layer = Layer(machine, m, n, k, float8=True)
-    ours = layer.time(layer.ours)
     scale_a, scale_b = layer.scales
     # Its kernel for one scale a tensor is another, often faster, and does less.
     peers = {
-        f"`torch._scaled_mm` {form}": layer.time(
+        f"`torch._scaled_mm` {form}": layer.works(
             partial(torch._scaled_mm, layer.a, scale_a=left, scale_b=right, out_dtype=layer.dtype)
         )
         for form, left, right in [
@@ -113,7 +122,7 @@ def measure_float8(machine: Machine, m: int, n: int, k: int) -> Result:
             ("by tensor", scale_a[0, 0], scale_b[0, 0]),
         ]
     }
-    return Result(f"float8, {layer.name}", ours, peers, layer.floor)
+    return layer.beside("float8", peers)
 
 
 def measure_block_float8(machine: Machine, m: int, n: int, k: int) -> Result:
@@ -135,16 +144,14 @@ def measure_block_float8(machine: Machine, m: int, n: int, k: int) -> Result:
         out_dtype=torch.bfloat16,
     )
     copies = cold_copies(m, weight)
-    timing, peer = (in_graph([partial(f, copy.T) for copy in copies]) for f in (ours, theirs))
+    works, peer = ([partial(f, copy.T) for copy in copies] for f in (ours, theirs))
     floor = machine.floor((m + n) * k + 2 * m * n, 2 * m * n * k)
-    return Result(f"block float8, {m} x {n} x {k}", timing, {"`torch._scaled_mm`": peer}, floor)
+    return in_turns(f"block float8, {m} x {n} x {k}", works, {"`torch._scaled_mm`": peer}, floor)
 
 
 def measure_unaligned(machine: Machine, m: int, n: int, k: int) -> Result:
     layer, neighbour = Layer(machine, m, n, k), Layer(machine, m, n, k + -k % 16)
-    ours = layer.time(layer.ours)
-    peers = {f"rabbet at K = {k + -k % 16}": neighbour.time(neighbour.ours)}
-    return Result(f"int8, {layer.name}", ours, peers, layer.floor)
+    return layer.beside("int8", {f"rabbet at K = {k + -k % 16}": neighbour.works(neighbour.ours)})
 
 
 def results(machine: Machine) -> Iterator[Result]:
@@ -153,6 +160,8 @@ def results(machine: Machine) -> Iterator[Result]:
     if not machine.on_gpu:
         yield from (measure_int8(machine, *shape) for shape in CPU_SHAPES)
         return
+    # A full warpgroup of rows with a long K, where reading a competes most with reading b.
+    yield measure_int8(machine, 64, 4096, 14336)
     tables = {
         "int8, layers of an 8B Llama": (measure_int8, LLAMA_SHAPES),
         "int8, layers of Qwen2.5 and Gemma 2": (measure_int8, OTHER_SHAPES),

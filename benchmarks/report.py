@@ -36,7 +36,8 @@ def number(microseconds: float | None) -> str:
 
 def speeds(row: Row) -> dict[str, float]:
     ours = row["ours"]["microseconds"]
-    return {name: peer["microseconds"] / ours for name, peer in row["peers"].items()}
+    of_medians = {name: peer["microseconds"] / ours for name, peer in row["peers"].items()}
+    return row.get("paired_speeds") or of_medians
 
 
 def cells(row: Row) -> dict[str, str]:

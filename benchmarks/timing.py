@@ -3,7 +3,7 @@
 import dataclasses
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -26,8 +26,8 @@ class Timing:
         return Timing(round(median, 2), round((high - low) / median, 3))
 
 
-def in_graph(work: Work | Sequence[Work], *, microseconds: float = 2000) -> Timing:
-    """Times one call inside a replayed CUDA graph. Several works take turns, to keep L2 cold."""
+def _graph_timer(work: Work | Sequence[Work], microseconds: float = 2000) -> Callable[[], float]:
+    """Captures and warms a graph. The function replays it, and returns the time of one call."""
     works = list(work) if isinstance(work, Sequence) else [work]
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
@@ -50,7 +50,13 @@ def in_graph(work: Work | Sequence[Work], *, microseconds: float = 2000) -> Timi
             each()
     for _ in range(3):
         graph.replay()
-    return Timing.of([elapsed(graph.replay) / (rounds * len(works)) for _ in range(_SAMPLES)])
+    return lambda: elapsed(graph.replay) / (rounds * len(works))
+
+
+def in_graph(work: Work | Sequence[Work], *, microseconds: float = 2000) -> Timing:
+    """Times one call inside a replayed CUDA graph. Several works take turns, to keep L2 cold."""
+    timer = _graph_timer(work, microseconds)
+    return Timing.of([timer() for _ in range(_SAMPLES)])
 
 
 def wall(work: Work, *, calls: int | None = None, waits: bool = True) -> Timing:
@@ -85,3 +91,24 @@ class Result:
     """If set, the result goes in a separate table of this title, followed by geometric means."""
     point: tuple[str, int] | None = None
     """A picture of plots.py and the place on its x axis, for a result that is drawn instead."""
+    paired_speeds: dict[str, float] | None = None
+    """From `in_turns`: for each peer, the median of its time over ours in the same turn."""
+
+
+def in_turns(
+    name: str, ours: Sequence[Work], peers: Mapping[str, Sequence[Work]], floor: float | None
+) -> Result:
+    """Times each as `in_graph` does, but with their replays alternating.
+
+    A large product draws all the power that the card allows, and its clock then drifts by more
+    than good kernels differ. In turns they all meet the same clock.
+    """
+    timers = [_graph_timer(works) for works in [ours, *peers.values()]]
+    turns = [[timer() for timer in timers] for _ in range(_SAMPLES)]
+    timings = [Timing.of(samples) for samples in zip(*turns, strict=True)]
+    speeds = {
+        peer: round(statistics.median(turn[i] / turn[0] for turn in turns), 3)
+        for i, peer in enumerate(peers, 1)
+    }
+    peer_timings = dict(zip(peers, timings[1:], strict=True))
+    return Result(name, timings[0], peer_timings, floor, paired_speeds=speeds)
