@@ -348,9 +348,9 @@ void launch_product(const Product& product, const Scheduler& scheduler, const Ho
   if (b.count % plan.classes != 0) {
     operands.b[1] = describe_b(b.count / plan.classes + 1, b.count % plan.classes);
   }
-  operands.stores_by_tma = !WritesBits<Epilogue> && plan.classes == 1 &&
-                           kColumns * out_bytes % 128 == 0 && product.out.rows_aligned(16) &&
-                           product.out.length * out_bytes % 16 == 0;
+  operands.stores_pieces = !WritesBits<Epilogue> && plan.classes == 1 &&
+                           product.out.rows_aligned(16) && product.out.length * out_bytes % 16 == 0;
+  operands.stores_by_tma = operands.stores_pieces && kColumns * out_bytes % 128 == 0;
   if (operands.stores_by_tma) operands.out = describe_matrix(product.out, 16);
   const gpu::Grid grid{.blocks = plan.blocks,
                        .threads = (1 + plan.warpgroups) * kWarpgroupThreads,

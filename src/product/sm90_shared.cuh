@@ -19,7 +19,8 @@ struct Operands {
   /// classes that have one row more read from the second map, which is longer and narrower.
   CUtensorMap b[2];
   CUtensorMap out;
-  bool stores_by_tma;
+  bool stores_pieces;  ///< The rows of out can be stored 16 bytes at a time.
+  bool stores_by_tma;  ///< Also, a tile ends where one of TMA's boxes does.
 };
 
 __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }

@@ -122,7 +122,14 @@ class TileWriter {
   };
 
   __device__ __forceinline__ Pack<ColumnTerm, 2> column_pair(int j) const {
-    return reinterpret_cast<const Pack<ColumnTerm, 2>*>(shared_.column_terms())[4 * j + lane() % 4];
+    const ColumnTerm* terms = shared_.column_terms();
+    // In a Pack, two lone floats would each get a load of their own.
+    if constexpr (std::is_same_v<ColumnTerm, float>) {
+      const float2 both = reinterpret_cast<const float2*>(terms)[4 * j + lane() % 4];
+      return {both.x, both.y};
+    } else {
+      return reinterpret_cast<const Pack<ColumnTerm, 2>*>(terms)[4 * j + lane() % 4];
+    }
   }
 
   __device__ __forceinline__ void correct(Sums<kColumns>& sums) const {
@@ -179,12 +186,13 @@ class TileWriter {
         send(staging, at.column * sizeof(Out), at.row);
       } else {
         __syncwarp();
-        if (kGrouped && operands_.stores_by_tma) {
-          store_pieces(staging, at, sizeof(Out));
+        const int width = smaller(kWidth, kColumns - i * kWidth);
+        if ((kGrouped || kColumns % kWidth != 0) && operands_.stores_pieces) {
+          store_pieces(staging, at, width, sizeof(Out));
           // free_staging() counts on one group of TMA stores for each chunk, even an empty one.
-          ptx::cp_async_bulk_commit_group();
+          if constexpr (kGrouped) ptx::cp_async_bulk_commit_group();
         } else {
-          store_elements<Out>(staging, at, smaller(kWidth, kColumns - i * kWidth));
+          store_elements<Out>(staging, at, width);
         }
         hold_nothing();
       }
@@ -262,19 +270,21 @@ class TileWriter {
     if (lane() == 0) store_box(operands_.out, byte, row, staging, plan_.out_exceeds_l2);
   }
 
-  /// For a group's last rows, where TMA could address them but would store too many.
-  __device__ __forceinline__ void store_pieces(const char* staging, Origin corner,
+  /// Where TMA could address the rows but would store too much: at a group's last rows, and in
+  /// tiles that do not end where its boxes do.
+  __device__ __forceinline__ void store_pieces(const char* staging, Origin corner, int width,
                                                int element_bytes) const {
     const int byte = corner.column * element_bytes + lane() % 8 * 16;
-    if (byte >= product_.out.length * element_bytes) return;
+    if (byte >= smaller<int>(product_.out.length, corner.column + width) * element_bytes) return;
+    const int rows = smaller(16, corner.end_row - corner.row);
 #pragma unroll 1
-    for (int r = lane() / 8; corner.row + r < corner.end_row; r += kWarpSize / 8) {
+    for (int r = lane() / 8; r < rows; r += kWarpSize / 8) {
       *reinterpret_cast<uint4*>(product_.out.row(corner.row + r) + byte) =
           *reinterpret_cast<const uint4*>(staging + swizzled(r, lane() % 8 * 16));
     }
   }
 
-  /// For rows that TMA cannot address, and tiles that do not end where its boxes do.
+  /// For rows that TMA cannot address.
   template <class Out>
   __device__ __forceinline__ void store_elements(const char* staging, Origin corner,
                                                  int width) const {

@@ -11,6 +11,24 @@ struct Float8Mma {
   static constexpr char kSigns[] = ", 1, 1";
 };
 
+/// What is left of Float8Epilogue when the hook has applied the scales. The tensor cores wait while
+/// a tile is converted, so two multiplications by 1 for each element would show.
+struct BiasEpilogue {
+  using Outputs = Float8Epilogue::Outputs;
+  struct RowTerm {};
+  using ColumnTerm = float;
+
+  PerIndex<float> bias;
+
+  __device__ RowTerm row(int64_t) const { return {}; }
+  __device__ ColumnTerm column(int64_t n) const { return bias[n]; }
+
+  template <class Out>
+  __device__ Out apply(int32_t sum, RowTerm, ColumnTerm column) const {
+    return static_cast<Out>(bit_cast<float>(sum) + column);
+  }
+};
+
 }  // namespace
 
 void float8_product(const Product& product, const AnyScheduler& scheduler,
@@ -27,7 +45,8 @@ void block_float8_product(const Product& product, const AnyScheduler& scheduler,
                           const Queue& queue) {
   std::visit(
       [&](const auto& tiles) {
-        run_product<Float8Mma, kBlockFloat8Traits>(product, tiles, scales, epilogue, queue);
+        run_product<Float8Mma, kBlockFloat8Traits>(product, tiles, scales,
+                                                   BiasEpilogue{epilogue.bias}, queue);
       },
       scheduler);
 }
