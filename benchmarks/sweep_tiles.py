@@ -55,8 +55,6 @@ def sweep(kind: str, m: int, n: int, k: int, *, portable: bool) -> dict[str, flo
             times[" ".join(map(str, choice))] = in_graph(works).microseconds
         _C.force_portable_tile(-1, 1)
     for tiles in () if portable else plausible_tiles(m, n):
-        if kind == "float8" and tiles[1] == 256:
-            continue  # There is no such kernel.
         _C.force_hopper_tiles((*tiles[:4], 1024 * tiles[4], tiles[5]))
         times[" ".join(map(str, tiles))] = in_graph(works).microseconds
     _C.force_hopper_tiles(None)

@@ -68,11 +68,10 @@ __device__ __forceinline__ uint32_t address_in_block(const void* pointer, uint32
   return remote;
 }
 
-/// Arrives on a barrier in block `rank` of the cluster. cuda::ptx's function for this also releases
-/// at cluster scope, a fence that freeing a stage does not need.
-__device__ __forceinline__ void arrive_in_block(uint64_t* barrier, uint32_t rank) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(barrier, rank))
-               : "memory");
+/// Arrives on a barrier at an address_in_block(). cuda::ptx's function for this also releases at
+/// cluster scope, a fence that freeing a stage does not need.
+__device__ __forceinline__ void arrive_in_cluster(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
 /// Copies a box to `to`, and counts its bytes on `barrier`, in each block of the mask `blocks`.

@@ -42,10 +42,6 @@ double estimated_cycles(const ProductShape& shape, const HopperPlan& plan, int s
   constexpr double kStoreBytesPerCycle = 32;
   constexpr double kStepCycles = 200;
   constexpr double kCommonRowCycles = 3;  // For each row; see has_many_common_rows.
-  constexpr double kWideHookCycles =
-      200;  // A wide tile's hook is hidden only by the other warpgroup.
-  // With few rows, a step with a hook takes its full latency, which favours splitting K.
-  constexpr double kFewRowsHookCycles = 300;
   constexpr double kTileCycles = 600;
   constexpr double kJoinCycles = 1000;
   // What sharing a's tile adds to each step of the first wave, with several rows of tiles.
@@ -56,9 +52,8 @@ double estimated_cycles(const ProductShape& shape, const HopperPlan& plan, int s
 
   const double rows = plan.tile_rows();
   const double columns = plan.tile_columns;
-  double hook = shape.traits.hook_cycles;
-  if (hook > 0 && plan.tile_columns > HopperPlan::kWidestDoubledTile) hook = kWideHookCycles;
-  if (hook > 0 && shape.m <= 2 * HopperPlan::kWarpgroupRows) hook += kFewRowsHookCycles;
+  // The widest tile goes through the hook in two halves.
+  const int hook = shape.traits.hook_cycles * (plan.tile_columns == TileWidths::kMost ? 2 : 1);
   const double multiply = rows * columns / 32 + hook;
   const double latency =
       kStepCycles + (has_many_common_rows(shape) ? kCommonRowCycles * plan.loaded_rows : 0);
@@ -221,7 +216,7 @@ HopperPlan lay_out_hopper(const ProductShape& shape, const HopperTiles& tiles, i
   constexpr int kOriginBytes = round_up(sizeof(HopperPlan::Origin), 8);
   if (shape.traits.has_block_terms) {
     const int lines = HopperPlan::kMostSpans + static_cast<int>(round_up(plan.loaded_rows, 16));
-    plan.batch_bytes = 4 * lines * (HopperPlan::batch_steps(plan.tile_columns) + 1);
+    plan.batch_bytes = 4 * lines * (HopperPlan::batch_steps(plan.tile_columns) + 4);
   }
   const int batches = HopperPlan::kBatches * plan.batch_bytes;
   const int batch_barriers = batches > 0 ? HopperPlan::kBatches * kBarrierPair : 0;

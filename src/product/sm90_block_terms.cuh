@@ -28,6 +28,7 @@ struct BlockTerms {
   __device__ void select_rows(int) {}
   __device__ void open_batch() {}
   __device__ void close_batch() {}
+  __device__ void refill() {}
   __device__ Step next() { return {}; }
 };
 
@@ -39,10 +40,10 @@ class BlockTerms<Hook, kColumns> {
   static constexpr int kSpans = kColumns / kSpan;
   static_assert(kSpans <= HopperPlan::kMostSpans);
   /// A batch has a line of so many steps for each span, and then for each row. The padding puts
-  /// neighbouring lines in different banks.
+  /// neighbouring lines in different banks, and keeps each at a multiple of 16 bytes.
   static constexpr int kSteps = HopperPlan::batch_steps(kColumns);
-  static constexpr int kPitch = kSteps + 1;
-  static_assert(kTermThreads % kSteps == 0 && kTermThreads / kSteps >= kSpans);
+  static constexpr int kPitch = kSteps + 4;
+  static_assert(kSteps % 4 == 0 && kTermThreads % kSteps == 0 && kTermThreads / kSteps >= kSpans);
 
  public:
   /// One thread's terms for one block of K.
@@ -80,8 +81,19 @@ class BlockTerms<Hook, kColumns> {
       ring().await_empty(slot_);
       copy_lines(to, first_line, kSpans, block,
                  [&](int) { return hook.column(tile.group, column); });
-      copy_lines(to + kSpans * kPitch, first_line, rows, block,
-                 [&](int line) { return hook.row(tile.row + line); });
+      if (rows_come_in_fours(hook, first_block | (last_block + 1))) {
+        const int quad = thread % (kSteps / 4) * 4;
+        const int from = smaller(first_block + first + quad, last_block - 3);
+#pragma unroll 1
+        for (int row = thread / (kSteps / 4); row < rows; row += 4 * kTermThreads / kSteps) {
+          __pipeline_memcpy_async(batch() + (kSpans + row) * kPitch + quad,
+                                  static_cast<const float*>(hook.row(tile.row + row).data) + from,
+                                  16);
+        }
+      } else {
+        copy_lines(to + kSpans * kPitch, first_line, rows, block,
+                   [&](int line) { return hook.row(tile.row + line); });
+      }
       // The barrier could wait for the copies itself, but compute-sanitizer takes that for a fault.
       __pipeline_commit();
       __pipeline_wait_prior(0);
@@ -98,7 +110,7 @@ class BlockTerms<Hook, kColumns> {
   }
 
   /// A tile's reading begins with open_batch(), takes next() for each step, and ends with
-  /// close_batch().
+  /// close_batch(). It must refill() before every other step at least, from the first on.
   __device__ __forceinline__ void open_batch() {
     ring().await_full(slot_);
     columns_ = batch();
@@ -111,11 +123,14 @@ class BlockTerms<Hook, kColumns> {
     ring().advance(slot_);
   }
 
-  __device__ __forceinline__ Step next() {
+  __device__ __forceinline__ void refill() {
     if (steps_left_ == 0) [[unlikely]] {
       close_batch();
       open_batch();
     }
+  }
+
+  __device__ __forceinline__ Step next() {
     Step terms{{rows_[0], rows_[8 * kPitch]}, {}};
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) terms.columns[span] = columns_[span * kPitch];
@@ -126,6 +141,18 @@ class BlockTerms<Hook, kColumns> {
   }
 
  private:
+  /// Whether the rows' terms can be copied 16 bytes at a time, as the quantisers lay them out. That
+  /// starts a tile sooner, and takes fewer turns from the warps that multiply. `bounds` has the
+  /// bits of the first block and of the number of blocks.
+  __device__ __forceinline__ static bool rows_come_in_fours(const Hook& hook, int bounds) {
+    const Strided first = hook.row(0);
+    return first.dtype == DType::kFloat32 && first.stride == 1 && bounds % 4 == 0 &&
+           (reinterpret_cast<uintptr_t>(first.data) |
+            reinterpret_cast<uintptr_t>(hook.row(1).data)) %
+                   16 ==
+               0;
+  }
+
   /// Copies one block's term of this thread's lines, which all have the same dtype.
   template <class TermsOf>
   __device__ __forceinline__ static void copy_lines(float* to, int first, int end, int block,

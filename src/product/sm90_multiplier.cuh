@@ -34,10 +34,12 @@ class Multiplier {
                         int first_block)
       : first_stage_{describe(shared + warp / 4 * HopperPlan::kWarpgroupRows * kBlockBytes),
                      describe(shared + plan.loaded_rows * kBlockBytes)},
+        stage_step_(descriptor_step(plan.stage_bytes())),
         ring_(ring),
         plan_(plan),
         first_block_(first_block),
         terms_(shared, plan) {
+    if constexpr (AddsBlocks<Hook>) keep_in_registers();
     terms_.select_rows(warp);
   }
 
@@ -56,6 +58,7 @@ class Multiplier {
       ring_.await_full(slot_);
       __syncwarp();
       release(slot_.stage);
+      terms_.refill();
       terms_.next();
       writer.step();
     }
@@ -101,11 +104,13 @@ class Multiplier {
     int left = plan_.k_bytes / kBlockBytes - 1;
 #pragma unroll 1
     for (; left >= 2; left -= 2) {
+      terms_.refill();
       const int odd_stage = start_block(odd);
       finish_block<1>(totals, even, even_stage);
       even_stage = start_block(even);
       finish_block<1>(totals, odd, odd_stage);
     }
+    terms_.refill();
     if (left == 1) {
       const int odd_stage = start_block(odd);
       finish_block<1>(totals, even, even_stage);
@@ -137,7 +142,10 @@ class Multiplier {
         Sums<kPartColumns> sums;
         start(sums, {next.a, next.b + descriptor_step(part * kPartColumns * kBlockBytes)}, false);
         // Whatever else the step needs is done before the wait, while the tensor cores work.
-        if (part == 0) terms = terms_.next();
+        if (part == 0) {
+          terms_.refill();
+          terms = terms_.next();
+        }
         if (part == kParts - 1) {
           ring_.advance(slot_);
           if (left > 1) next = await_stage();
@@ -160,6 +168,19 @@ class Multiplier {
     uint32_t b;
   };
 
+  /// With a hook, a warpgroup has hardly a cycle to spare before the tensor cores need it again. A
+  /// value that has been through a shuffle stays in a register, where the compiler would otherwise
+  /// work it out again from the plan in every step. Without a hook, registers are the scarcer.
+  __device__ __forceinline__ void keep_in_registers() {
+    const auto kept = [](auto value) { return __shfl_sync(gpu::kAllLanes, value, 0); };
+    const uint32_t empty = releases() ? empty_barrier(0) : 0;
+    first_stage_ = {kept(first_stage_.a), kept(first_stage_.b)};
+    stage_step_ = kept(stage_step_);
+    ring_ = {static_cast<uint64_t*>(__cvta_shared_to_generic(kept(shared_address(ring_.barriers)))),
+             kept(ring_.stages)};
+    first_empty_ = __shfl_sync(gpu::kAllLanes, empty, lane());
+  }
+
   __device__ __forceinline__ static uint32_t describe(const char* operand) {
     return static_cast<uint32_t>(describe_operand(shared_address(operand)));
   }
@@ -168,7 +189,7 @@ class Multiplier {
   }
 
   __device__ __forceinline__ Stage await_stage() const {
-    const uint32_t offset = slot_.stage * descriptor_step(plan_.stage_bytes());
+    const uint32_t offset = slot_.stage * stage_step_;
     ring_.await_full(slot_);
     return {first_stage_.a + offset, first_stage_.b + offset};
   }
@@ -217,14 +238,26 @@ class Multiplier {
     wgmma_commit();
   }
 
+  /// The first lanes each free the stage in one block of the cluster.
+  __device__ __forceinline__ bool releases() const { return lane() < plan_.sharing_blocks(); }
+  __device__ __forceinline__ uint32_t empty_barrier(int stage) const {
+    return address_in_block(ring_.empty(stage), first_block_ + lane());
+  }
+
   __device__ __forceinline__ void release(int stage) const {
-    if (lane() < plan_.sharing_blocks()) arrive_in_block(ring_.empty(stage), first_block_ + lane());
+    if constexpr (AddsBlocks<Hook>) {
+      if (first_empty_ != 0) arrive_in_cluster(first_empty_ + stage * 2 * int{sizeof(uint64_t)});
+    } else if (releases()) {
+      arrive_in_cluster(empty_barrier(stage));
+    }
   }
 
   Stage first_stage_;
+  uint32_t stage_step_;
   Ring<> ring_;
   const HopperPlan& plan_;
   int first_block_;
+  uint32_t first_empty_ = 0;  ///< With a hook: empty_barrier(0), in a lane that releases().
   Slot slot_;
   Terms terms_;
 };

@@ -74,10 +74,13 @@ def test_every_hopper_tile(hopper, columns):
     for tiles, k in [((1, columns, 1, 2), 400), ((2, columns, 2, 1), 272)]:
         rabbet._C.force_hopper_tiles((*tiles, 227 * 1024, 1))
         check(hopper, 200, 70 * columns + 8, k, out_dtype="bfloat16")
-        check(hopper, 130, 400, 4500)
+        # With a multiple of four blocks, the rows' scales are copied four at a time.
+        for long_k in (4300, 4500):
+            check(hopper, 130, 400, long_k)
     for splits in (2, 4) if columns <= 128 else ():
         rabbet._C.force_hopper_tiles((1, columns, 1, 1, 227 * 1024, splits))
-        check(hopper, 20, 400, 4200)
+        for k in (4096, 4200, 4600):
+            check(hopper, 20, 400, k)
 
 
 @pytest.mark.parametrize("tile", PORTABLE_TILES)

@@ -60,7 +60,7 @@ def test_sums_of_one_sign(torch_backend, rng, m, n, k):
     check_product(torch_backend, *(encode(rng.uniform(0, 448, (rows, k))) for rows in (m, n)))
 
 
-@pytest.mark.parametrize("columns", [16, 32, 48, 64, 96, 128, 192])
+@pytest.mark.parametrize("columns", [16, 32, 48, 64, 96, 128, 192, 256])
 def test_every_hopper_tile(hopper, rng, columns):
     a, weight = (encode(rng.normal(0, 30, (rows, 400))) for rows in (200, 70 * columns + 4))
     for tiles in [(1, columns, 1, 2), (2, columns, 2, 1)]:

@@ -13,16 +13,15 @@ inline constexpr TileWidths kGroupWidths = {64, 128, 256};
 
 inline constexpr KernelTraits kInt8Traits{
     .widths = kByteWidths, .group_widths = kGroupWidths, .least_bytes_per_word = 2};
-/// Without block scales, a tile of 128 columns keeps the tensor cores busier than one of 256.
-inline constexpr KernelTraits kFloat8Traits{.widths = {16, 32, 48, 64, 96, 128, 192},
+inline constexpr KernelTraits kFloat8Traits{.widths = kByteWidths,
                                             .group_widths = kGroupWidths,
                                             .least_bytes_per_word = 1,
-                                            .hook_cycles = 50,
+                                            .hook_cycles = 20,
                                             .sums_floats = true};
 inline constexpr KernelTraits kBlockFloat8Traits{.widths = kByteWidths,
                                                  .group_widths = kGroupWidths,
                                                  .least_bytes_per_word = 1,
-                                                 .hook_cycles = 150,
+                                                 .hook_cycles = 70,
                                                  .has_block_terms = true,
                                                  .sums_floats = true};
 
