@@ -39,7 +39,7 @@ struct KernelTraits {
   TileWidths group_widths = {};  ///< The same, for a grouped product.
   /// Of an operand, that any of the CPU's micro-kernels widens to one 32-bit word.
   int least_bytes_per_word = 4;
-  int hook_cycles = 0;           ///< What the hook adds to a step of a doubled tile on Hopper.
+  int hook_cycles = 0;           ///< What the hook adds to each part of a step on Hopper.
   bool has_block_terms = false;  ///< See HasBlockTerms in product.h.
   bool sums_floats = false;      ///< The portable instruction then takes about twice as long.
 
