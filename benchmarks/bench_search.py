@@ -5,10 +5,10 @@ import importlib.util
 from collections.abc import Callable, Iterator
 
 import torch
-from bench_portable import on_both_paths
 from torch import Tensor
 
 import rabbet
+from bench_portable import on_both_paths
 from machine import Machine
 from rabbet import bits
 from timing import Result, Timing, wall

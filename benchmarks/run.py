@@ -32,8 +32,9 @@ def main() -> None:
     parser.add_argument("--results", type=pathlib.Path, default=RESULTS, help="the JSON file")
     arguments = parser.parse_args()
 
-    rabbet.set_num_threads(arguments.threads)
-    torch.set_num_threads(arguments.threads)
+    if arguments.device == "cpu":
+        rabbet.set_num_threads(arguments.threads)
+        torch.set_num_threads(arguments.threads)
     machine, file = Machine(arguments.device), arguments.results
     machines = json.loads(file.read_text()) if file.exists() else {}
     stored = machines.setdefault(machine.name, {"families": {}})

@@ -270,8 +270,8 @@ class Builder {
     structure.long_rows = scratch.get();
     const int64_t blocks = count_columns(structure, scratch.get() + nodes + 1, queue_);
     OwnedBsr result = with_offsets({nodes, count, blocks, nullptr, nullptr, nullptr,
-                                          DType::kFloat64, matrix_.block_rows, mode_count_},
-                                         offsets);
+                                    DType::kFloat64, matrix_.block_rows, mode_count_},
+                                   offsets);
     structure.columns = static_cast<int32_t*>(result.memory[1].get());
     find_columns(structure, queue_);
     const SmoothModes pass{matrix_,
