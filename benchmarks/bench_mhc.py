@@ -214,7 +214,8 @@ def measure_sinkhorn_training(machine: Machine, n: int) -> Result:
 
     def train(sinkhorn: Callable[[Tensor], Tensor]) -> Tensor:
         leaf = logits.detach().requires_grad_()
-        return torch.autograd.grad(sinkhorn(leaf), leaf, grad)[0]
+        gradient: Tensor = torch.autograd.grad(sinkhorn(leaf), leaf, grad)[0]
+        return gradient
 
     assert_near(train(mhc.sinkhorn), train(eager_sinkhorn))
     return Result(

@@ -92,7 +92,7 @@ class Material:
 def make_beam(across: int, kind: str = "tetra") -> tuple[Floats, Cells]:
     """Cubes, `across` to a side: whole, or each cut into six tetrahedra around its diagonal."""
     counts = np.array([round(across * BEAM_LENGTH / BEAM_SIDE), across, across])
-    nodes = tuple(counts + 1)
+    nodes: list[int] = (counts + 1).tolist()
     points = np.indices(nodes, np.float64).reshape(3, -1).T * (BEAM_SIDE / across)
     node = np.arange(len(points)).reshape(nodes)
     steps = node[1, 0, 0], node[0, 1, 0], node[0, 0, 1]
