@@ -5,6 +5,7 @@ import sys
 import hypothesis
 import numpy as np
 import pytest
+import torch
 
 import backends
 import rabbet
@@ -22,6 +23,18 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _give_back_gpu_memory():
+    """A dozen workers share the GPU, and each one's pools would keep its largest test's memory."""
+    yield
+    if not torch.cuda.is_initialized():
+        return
+    if torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+    if (cupy := sys.modules.get("cupy")) and cupy.get_default_memory_pool().total_bytes() > 2**30:
+        cupy.get_default_memory_pool().free_all_blocks()
 
 
 def _use(backend):

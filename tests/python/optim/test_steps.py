@@ -323,14 +323,14 @@ def little_memory(device):
 @pytest.mark.parametrize("momentum", [0, 0.9], ids=["for-a-copy", "for-state"])
 def test_running_out_of_memory_in_a_later_group_changes_nothing(torch_device, momentum):
     old, new = make_params(torch_device.device, shapes=[(2,), (2,)])
-    # The gradient is laid out unlike its parameter, so a step copies it. On the CPU, these 1 GiB
-    # are never touched.
-    large = torch.empty(2**28, device=torch_device.device)
+    # The gradient's rows and columns run unlike its parameter's, so a step copies it. On the CPU,
+    # these 1 GiB are never touched.
+    large = torch.empty(2**14, 2**14, device=torch_device.device)
     groups = [{"params": [old, new]}, {"params": [large], "momentum": momentum}]
     optimizer = SGD(groups, lr=1, momentum=0.9)
     old.grad = torch.ones_like(old)
     optimizer.step()
-    new.grad, large.grad = torch.ones_like(new), old.grad[:1].expand_as(large)
+    new.grad, large.grad = torch.ones_like(new), large.new_ones(2**14, 1).expand_as(large)
     before = copy.deepcopy((old, new, optimizer.state[old]))
     out_of_memory = pytest.raises((MemoryError, RuntimeError), match="allocate")
     with out_of_memory, little_memory(torch_device.device):
