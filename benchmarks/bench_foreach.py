@@ -68,7 +68,9 @@ class Model:
         """`passes` is the bytes that a step must move, in multiples of the parameters' size."""
         torch._foreach_copy_(self.theirs, self.ours)
         ours = getattr(rabbet.optim, name)(self.ours, **(options or {}), **extras)
-        theirs = getattr(torch.optim, name)(self.theirs, **(options or {}), fused=True)
+        # PyTorch 2.11 fuses Adagrad only on the CPU.
+        form = "foreach" if name == "Adagrad" else "fused"
+        theirs = getattr(torch.optim, name)(self.theirs, **(options or {}), **{form: True})
         clips = "max_grad_norm" in extras
 
         def torch_step() -> None:
@@ -79,7 +81,7 @@ class Model:
         ours.step()
         torch_step()
         self.check()
-        peer = "`clip_grad_norm_` + torch fused" if clips else "torch fused"
+        peer = f"`clip_grad_norm_` + torch {form}" if clips else f"torch {form}"
         floor = self.machine.floor(passes * self.nbytes)
         return Result(label, wall(ours.step), {peer: wall(torch_step)}, floor)
 
@@ -146,6 +148,7 @@ def large_models(machine: Machine) -> Iterator[Result]:
     model = Model(machine, _GPT2)
     yield model.step("`AdamW` with an EMA, GPT-2", passes=9, ema_decay=0.999)
     yield model.step("`SGD` with momentum, GPT-2", "SGD", passes=5, options={"momentum": 0.9})
+    yield model.step("`Adagrad`, GPT-2", "Adagrad", passes=5)
     for dtype in ("float32", "bfloat16"):
         model = Model(machine, _GPT2, getattr(torch, dtype), offset=1)
         yield model.step(f"`AdamW`, GPT-2 in {dtype}, unaligned gradients")
