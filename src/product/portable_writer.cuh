@@ -169,11 +169,13 @@ __device__ __forceinline__ void write_rows(const Epilogue& epilogue,
 inline constexpr int kJoinRows = 4;
 inline constexpr int kJoinColumns = 128;
 inline constexpr int kJoinThreads = kJoinRows * kJoinColumns / 4;
+/// Without a bound, ptxas spills on sm_80 to fit more blocks than this.
+inline constexpr int kJoinBlocksPerSm = 10;
 
 /// Adds the sums of the splits of K, in their order, and writes out. It is a launch of its own so
 /// that no block has to wait for another.
 template <class Sum, class Epilogue>
-__global__ void __launch_bounds__(kJoinThreads)
+__global__ void __launch_bounds__(kJoinThreads, kJoinBlocksPerSm)
     join_kernel(const __grid_constant__ Rows partial_sums, int splits,
                 const __grid_constant__ Rows out, const __grid_constant__ Epilogue epilogue) {
   __shared__ TileTerms<Epilogue, kJoinRows, kJoinColumns> terms;
