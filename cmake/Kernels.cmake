@@ -35,6 +35,11 @@ function(rabbet_internal target)
     # CMake 3.25 does not know CUDA_STANDARD 20.
     $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>
     $<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${RABBET_WERROR}>>:--Werror=all-warnings>)
+  # CUDA 12 marks unnamed namespaces as hidden, and g++ then warns of each lambda that holds a functor
+  # from one.
+  if(RABBET_WITH_CUDA AND CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13)
+    target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wno-attributes>)
+  endif()
 endfunction()
 
 # Parses the headers, given after the target, once for all of its C++ files. That is a third of the

@@ -10,10 +10,16 @@
 
 namespace rabbet::detail::sm90 {
 
+/// nvcc 12.8 crashes if the alias below spells out the array's type itself.
+template <int kColumns>
+struct SumsType {
+  using Array = uint32_t[kColumns / 2];
+};
+
 /// A thread holds columns 8 j + 2 (lane % 4) + {0, 1} of rows lane / 4 + {0, 8} of its warp's 16,
 /// in sums[4 j + 2 * (which row) + (which column)].
 template <int kColumns>
-using Sums = uint32_t[kColumns / 2];
+using Sums = typename SumsType<kColumns>::Array;
 
 template <class Out>
 __device__ __forceinline__ Pack<Out, 2> round_pair(Compute<Out> first, Compute<Out> second) {

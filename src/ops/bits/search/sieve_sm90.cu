@@ -72,6 +72,8 @@ class SieveBlock : public ScanBlock<kDepth, false, Score::kDigitPlanes> {
 #pragma unroll
         for (int i = 0; i < kRowsEach; ++i) {
           if (has_row(i)) ones[i] += Base::count_own_row(slot.stage, i * kCountingThreads);
+          // CUDA 12's ptxas would otherwise interleave the rows, and spill.
+          if constexpr (__CUDACC_VER_MAJOR__ < 13) __syncwarp();
         }
         if (byte + kBlockBytes == span()) {
           Terms& terms = terms_in(slot.stage);
