@@ -1,3 +1,4 @@
+import importlib
 import pathlib
 import re
 import runpy
@@ -33,7 +34,11 @@ def test_the_frozen_network_reads_digits(run):
 
 
 @pytest.mark.hub
-def test_the_index_recovers_float_search(run, tmp_path):
+def test_the_index_recovers_float_search(run, tmp_path, monkeypatch):
+    try:
+        importlib.import_module("faiss")
+    except ImportError:  # It installs beside NumPy 1.26.0, but does not load there.
+        monkeypatch.setitem(sys.modules, "faiss", None)
     try:
         pytest.importorskip("huggingface_hub").hf_hub_download(
             "sentence-transformers/all-MiniLM-L6-v2", "model.safetensors"

@@ -27,8 +27,8 @@ def check_quantized(backend, q, scale, y, form):
     padded = np.pad(np.abs(y), [(0, 0)] * (y.ndim - 1) + [(0, -k % side)])
     top = padded.reshape(*y.shape[:-1], -(-k // side), side).max(-1)
     expected = np.maximum(top / (448 if is_float8 else 127), 2.0**-126)
-    assert backend.get(scale).dtype == np.float32
-    np.testing.assert_allclose(backend.get(scale).astype(float), expected, rtol=1e-5, strict=True)
+    assert (backend.get(scale).dtype, scale.shape) == (np.float32, expected.shape)
+    np.testing.assert_allclose(backend.get(scale).astype(float), expected, rtol=1e-5)
 
     exact = y / expected.repeat(side, -1)[..., :k]
     step = 2.0 ** (np.frexp(np.maximum(np.abs(exact), 2.0**-6))[1] - 4) if is_float8 else 1
