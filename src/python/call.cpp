@@ -44,7 +44,7 @@ void Call::note_written(ArgName name, nb::handle tensor) {
         op_, name,
         " requires grad, and writing to it has no gradient; call this under torch.no_grad().");
   }
-  written_tensors_.push_back(nb::borrow(tensor));
+  written_tensors_.push_back(tensor);
 }
 
 TensorView Call::input(ArgName name, nb::handle object) {
@@ -71,7 +71,10 @@ void Call::read_own(ArgName name, nb::handle object, TensorView& view) {
 void Call::read_output(ArgName name, nb::handle object, TensorView& view) {
   const Array array = read_array(op_, name, object, view);
   if (array.read_only) throw ValueError(op_, name, " is read-only; expected a writable array.");
-  if (array.framework == Framework::kTorch) note_written(name, object);
+  if (array.framework == Framework::kTorch) {
+    hold(nb::borrow(object));
+    note_written(name, object);
+  }
   if (array.is_copy) {
     // An array that is passed twice must get one copy, or the first update would be lost.
     const auto earlier = std::ranges::find_if(

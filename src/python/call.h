@@ -40,7 +40,8 @@ class Call {
   void read_input(ArgName name, nb::handle object, TensorView& view);
   void read_output(ArgName name, nb::handle object, TensorView& view);
 
-  /// What those two do besides the view, for a tensor that a TensorBlock has read.
+  /// What those two do besides the view, for a tensor that a TensorBlock has read and that the call
+  /// already holds.
   void note_tensor(Device device) { note(Framework::kTorch, device); }
   void note_written(ArgName name, nb::handle tensor);
 
@@ -135,7 +136,7 @@ class Call {
   std::vector<nb::object> held_;
   std::vector<nb::object> foreign_;  ///< Held for longer still: until the stream has passed them.
   std::vector<WriteBack> write_backs_;
-  std::vector<nb::object> written_tensors_;
+  std::vector<nb::handle> written_tensors_;
   bool records_gradients_ = false;
 };
 

@@ -110,30 +110,45 @@ detail::TensorRef ask_for_ref(nb::handle object) {
 constexpr size_t kShortBlock = 32;
 constexpr size_t kLongBlock = 2048;
 
-/// Calls body(begin, end) on ranges that cover [0, count), on several threads if it is a long
-/// block.
-void share_block(size_t count, detail::FunctionRef<void(int64_t, int64_t)> body) {
+/// Calls visit(first, tensors) on runs of the objects' C++ tensors, with null for whatever is not a
+/// plain tensor. Other threads may take some of the runs, but only this one looks at the Python
+/// objects. It writes their reference counts, which is slow once another core has read them.
+template <class Visit>
+void share_tensors(std::span<PyObject* const> objects, const Visit& visit) {
+  const auto unwrap = [&](std::span<TensorWords> tensors) {
+    constexpr size_t kAhead = 16;
+    for (size_t i = 0; i < objects.size(); ++i) {
+      if (i + kAhead < objects.size()) __builtin_prefetch(objects[i + kAhead]);
+      if (objects[i] != nullptr && is_plain_tensor(objects[i])) tensors[i] = nb::handle(objects[i]);
+    }
+    return tensors.first(objects.size());
+  };
+  if (objects.size() <= kShortBlock) {
+    std::array<TensorWords, kShortBlock> tensors;
+    return visit(0, unwrap(tensors));
+  }
+  std::vector<TensorWords> room(objects.size());
+  const std::span tensors = unwrap(room);
+  if (tensors.size() < kLongBlock / 2) return visit(0, tensors);
   constexpr int64_t kGrain = 128;
-  const auto whole = static_cast<int64_t>(count);
-  if (count < kLongBlock / 2) return body(0, whole);
-  detail::parallel_for(whole, kGrain, body);
+  detail::parallel_for(std::ssize(tensors), kGrain, [&](int64_t begin, int64_t end) {
+    visit(begin, tensors.subspan(begin, end - begin));
+  });
 }
 
-/// Calls visit(place, tensor) for each object, with null for one that is not a plain tensor. Some
-/// places earlier it asks for the tensor's fields, and then for the part that `prefetch_part` does.
-template <void (*prefetch_part)(nb::handle), class Visit>
-[[gnu::always_inline]] inline void visit_prefetched(PyObject* const* objects, int64_t begin,
-                                                    int64_t end, const Visit& visit) {
+/// Calls visit(place, tensor) for each tensor. Some places earlier it asks for the tensor's fields,
+/// and then for the part that `prefetch_part` does.
+template <void (*prefetch_part)(TensorWords), class Visit>
+[[gnu::always_inline]] inline void visit_prefetched(std::span<const TensorWords> tensors,
+                                                    const Visit& visit) {
   constexpr int64_t kAhead = 8;
-  const auto plain_at = [&](int64_t place) -> PyObject* {
-    if (place < begin || place >= end || objects[place] == nullptr) return nullptr;
-    return is_plain_tensor(objects[place]) ? objects[place] : nullptr;
+  const auto at = [&](int64_t place) {
+    return place < 0 || place >= std::ssize(tensors) ? TensorWords() : tensors[place];
   };
-  for (int64_t place = begin - 2 * kAhead; place < end; ++place) {
-    if (place + 3 * kAhead < end) __builtin_prefetch(objects[place + 3 * kAhead]);
-    if (PyObject* later = plain_at(place + 2 * kAhead)) TorchInternals::prefetch_tensor(later);
-    if (PyObject* soon = plain_at(place + kAhead)) prefetch_part(soon);
-    if (place >= begin) visit(place, plain_at(place));
+  for (int64_t place = -2 * kAhead; place < std::ssize(tensors); ++place) {
+    if (const TensorWords later = at(place + 2 * kAhead)) TorchInternals::prefetch_tensor(later);
+    if (const TensorWords soon = at(place + kAhead)) prefetch_part(soon);
+    if (place >= 0) visit(place, tensors[place]);
   }
 }
 
@@ -278,9 +293,9 @@ std::span<PyObject*> TensorBlock::resize(size_t count) {
 }
 
 void TensorBlock::view(size_t count) {
-  const auto read = [&](int64_t place, PyObject* tensor) {
+  const auto read = [&](int64_t place, TensorWords tensor) {
     detail::TensorRef& ref = refs_[place];
-    if (tensor == nullptr || !known.fields || !known.fields->read(tensor, ref)) {
+    if (!tensor || !known.fields || !known.fields->read(tensor, ref)) {
       ref = {};
     } else if (!shapes_.empty() && ref.ndim <= 2) {
       SmallShape& copy = shapes_[place];
@@ -293,8 +308,9 @@ void TensorBlock::view(size_t count) {
     std::ranges::fill(refs_, detail::TensorRef{});
     return;
   }
-  share_block(count, [&](int64_t begin, int64_t end) {
-    visit_prefetched<TorchInternals::prefetch_storage>(objects_.data(), begin, end, read);
+  share_tensors({objects_.data(), count}, [&](int64_t first, std::span<const TensorWords> run) {
+    visit_prefetched<TorchInternals::prefetch_storage>(
+        run, [&](int64_t i, TensorWords tensor) { read(first + i, tensor); });
   });
   // Only this thread may ask PyTorch about what is left.
   for (size_t place = 0; place < count; ++place) {
@@ -308,22 +324,21 @@ void TensorBlock::view(size_t count) {
 
 void find_grads(std::span<PyObject* const> tensors, std::span<nb::object> grads) {
   std::vector<PyObject*> found(tensors.size());
-  const auto find = [&](int64_t begin, int64_t end) {
+  const auto find = [&](int64_t first, std::span<const TensorWords> run) {
     std::array<PyObject* const*, kShortBlock> places;
-    for (int64_t first = begin; first < end; first += kShortBlock) {
-      const int64_t last = detail::smaller(first + int64_t{kShortBlock}, end);
-      visit_prefetched<TorchInternals::prefetch_autograd>(
-          tensors.data(), first, last, [&](int64_t i, PyObject* tensor) {
-            const void* grad = tensor == nullptr ? nullptr : TensorFields::grad_of(tensor);
-            places[i - first] = grad == nullptr ? nullptr : known.fields->python_object_of(grad);
-            __builtin_prefetch(static_cast<const void*>(places[i - first]));
-          });
-      for (int64_t i = first; i < last; ++i) {
-        if (places[i - first] != nullptr) found[i] = *places[i - first];
+    for (size_t done = 0; done < run.size(); done += kShortBlock) {
+      const auto some = run.subspan(done, detail::smaller(run.size() - done, kShortBlock));
+      visit_prefetched<TorchInternals::prefetch_autograd>(some, [&](int64_t i, TensorWords tensor) {
+        const void* grad = tensor ? TensorFields::grad_of(tensor) : nullptr;
+        places[i] = grad == nullptr ? nullptr : known.fields->python_object_of(grad);
+        __builtin_prefetch(static_cast<const void*>(places[i]));
+      });
+      for (size_t i = 0; i < some.size(); ++i) {
+        if (places[i] != nullptr) found[first + done + i] = *places[i];
       }
     }
   };
-  if (known.fields) share_block(tensors.size(), find);
+  if (known.fields) share_tensors(tensors, find);
   // All are held before Python runs, which could drop one.
   constexpr size_t kAhead = 16;
   for (size_t i = 0; i < found.size() + kAhead; ++i) {
@@ -361,10 +376,10 @@ bool requires_grad(nb::handle tensor) {
   return nb::getattr(tensor, known.requires_grad_name).ptr() == Py_True;
 }
 
-void bump_versions(std::span<const nb::object> tensors) {
+void bump_versions(std::span<const nb::handle> tensors) {
   if (known.internals) return known.internals->bump_versions(tensors);
   nb::list listed;
-  for (const nb::object& tensor : tensors) listed.append(tensor);
+  for (const nb::handle tensor : tensors) listed.append(tensor);
   known.support.attr("increment_version")(listed);
 }
 

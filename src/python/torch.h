@@ -62,7 +62,7 @@ nb::handle torch_dtype(int code);
 
 bool torch_records_gradients();
 bool requires_grad(nb::handle tensor);
-void bump_versions(std::span<const nb::object> tensors);
+void bump_versions(std::span<const nb::handle> tensors);
 
 /// What PyTorch needs to see of a call with these arguments, as a sum of the flags below. With none
 /// of them, the call may go straight to its kernel.

@@ -26,6 +26,18 @@ struct Storage {
   int64_t bytes;
 };
 
+/// A c10::TensorImpl, as the words that it is made of.
+struct TensorWords {
+  const uintptr_t* const* words = nullptr;
+
+  TensorWords() = default;
+  /// The Python object's first member points to it.
+  TensorWords(nb::handle tensor)
+      : words(*reinterpret_cast<const uintptr_t* const* const*>(tensor.ptr() + 1)) {}
+
+  explicit operator bool() const { return words != nullptr; }
+};
+
 class TorchInternals {
  public:
   /// `inside` is any address in PyTorch's Python library, and `probe` a tensor with some memory.
@@ -62,13 +74,13 @@ class TorchInternals {
   }
 
   /// Empty for a tensor that has none, such as a sparse one.
-  static Storage storage(nb::handle tensor) {
+  static Storage storage(TensorWords tensor) {
     const uintptr_t* words = part_of(tensor, kStorageWord);
     if (words == nullptr) return {};
     return {words[kAddressWord], static_cast<int64_t>(words[kBytesWord])};
   }
 
-  void bump_versions(std::span<const nb::object> tensors) const {
+  void bump_versions(std::span<const nb::handle> tensors) const {
     for (size_t i = 0; i < tensors.size(); ++i) {
       if (i + 24 < tensors.size()) __builtin_prefetch(&of(tensors[i + 24]));
       if (i + 16 < tensors.size()) {
@@ -83,13 +95,13 @@ class TorchInternals {
   // what that points to. These hints let the misses of many tensors overlap. They must be inlined:
   // g++ drops a call of a function that does nothing but prefetch.
 
-  [[gnu::always_inline]] static void prefetch_tensor(nb::handle tensor) {
+  [[gnu::always_inline]] static void prefetch_tensor(TensorWords tensor) {
     for (const int word : kLineWords) prefetch_word(tensor, word);
   }
-  [[gnu::always_inline]] static void prefetch_storage(nb::handle tensor) {
+  [[gnu::always_inline]] static void prefetch_storage(TensorWords tensor) {
     prefetch_part(tensor, kStorageWord, kAddressWord, kBytesWord + 1);
   }
-  [[gnu::always_inline]] static void prefetch_autograd(nb::handle tensor) {
+  [[gnu::always_inline]] static void prefetch_autograd(TensorWords tensor) {
     prefetch_part(tensor, kAutogradWord, kGradWord, kGradWord);
   }
 
@@ -98,7 +110,7 @@ class TorchInternals {
 
   /// at::Tensor, which is the first member of the Python object.
   struct Tensor {
-    const uintptr_t* const* impl;
+    TensorWords impl;
   };
 
   // Places in c10::TensorImpl, in words. Probes confirm the storage's and autograd's; a mistake in
@@ -116,15 +128,15 @@ class TorchInternals {
   static const Tensor& of(nb::handle tensor) {
     return *reinterpret_cast<const Tensor*>(tensor.ptr() + 1);
   }
-  static const void* address_of(nb::handle tensor) {
-    return static_cast<const void*>(of(tensor).impl);
+  static const void* address_of(TensorWords tensor) {
+    return static_cast<const void*>(tensor.words);
   }
-  static const uintptr_t* part_of(nb::handle tensor, int word) { return of(tensor).impl[word]; }
+  static const uintptr_t* part_of(TensorWords tensor, int word) { return tensor.words[word]; }
 
-  [[gnu::always_inline]] static void prefetch_word(nb::handle tensor, int word) {
-    __builtin_prefetch(static_cast<const void*>(of(tensor).impl + word));
+  [[gnu::always_inline]] static void prefetch_word(TensorWords tensor, int word) {
+    __builtin_prefetch(static_cast<const void*>(tensor.words + word));
   }
-  [[gnu::always_inline]] static void prefetch_part(nb::handle tensor, int word, int first,
+  [[gnu::always_inline]] static void prefetch_part(TensorWords tensor, int word, int first,
                                                    int last) {
     const uintptr_t* part = part_of(tensor, word);
     if (part == nullptr) return;
@@ -167,32 +179,33 @@ class TensorFields {
   /// with what PyTorch says of them.
   static std::optional<TensorFields> find(const Internals& internals, nb::handle samples) {
     if (samples.is_none()) return {};
-    const nb::object view = samples["view"];
+    const auto sample = [&](const char* name) -> nb::object { return samples[name]; };
+    const nb::object view = sample("view");
     dlpack::Tensor seen;
     internals.view(view, &seen);
     TensorFields fields;
-    fields.sizes_word_ = seen.shape - reinterpret_cast<const int64_t*>(Internals::of(view).impl);
+    fields.sizes_word_ = seen.shape - reinterpret_cast<const int64_t*>(TensorWords(view).words);
     // The fields before the sizes differ by a word or so between versions.
     if (fields.sizes_word_ < 8 || fields.sizes_word_ > 10) return {};
 
     const auto differs = [&](const char* name) {
-      return fields.kind_of(samples[name]) != fields.kind_of(view);
+      return fields.kind_of(sample(name)) != fields.kind_of(view);
     };
     const int64_t* sizes = fields.sizes_of(view);
-    const uintptr_t* autograd = Internals::part_of(samples["with_grad"], Internals::kAutogradWord);
-    const nb::object grad = samples["with_grad"].attr("grad");
+    const uintptr_t* autograd = Internals::part_of(sample("with_grad"), Internals::kAutogradWord);
+    const nb::object grad = sample("with_grad").attr("grad");
     const bool as_expected =
         sizes[kAxes] == seen.ndim && sizes + kStrides == seen.strides &&
         sizes[kOffset] == nb::cast<int64_t>(view.attr("storage_offset")()) &&
         sizes[kPythonObject] == reinterpret_cast<intptr_t>(view.ptr()) && differs("other_dtype") &&
-        differs("negated") && has_plain_storage(view) &&
-        !has_plain_storage(samples["lazy_clone"]) && autograd != nullptr &&
+        differs("negated") && has_plain_storage(view) && !has_plain_storage(sample("lazy_clone")) &&
+        autograd != nullptr &&
         autograd[Internals::kGradWord] == reinterpret_cast<uintptr_t>(Internals::address_of(grad));
     return as_expected ? std::optional(fields) : std::nullopt;
   }
 
   /// Returns false for a tensor of a new kind, and for one that PyTorch must see or that is wrong.
-  [[gnu::always_inline]] bool read(nb::handle tensor, detail::TensorRef& ref) const {
+  [[gnu::always_inline]] bool read(TensorWords tensor, detail::TensorRef& ref) const {
     const Learned& learned = learned_[place_of(kind_of(tensor))];
     const int64_t* sizes = sizes_of(tensor);
     if (learned.element_bytes == 0 || sizes[kAxes] > kStrides || !has_plain_storage(tensor)) {
@@ -240,7 +253,7 @@ class TensorFields {
 
   /// The C++ tensor that is `tensor.grad`, or null. Without a gradient it may also be a placeholder
   /// that has no Python object.
-  [[gnu::always_inline]] static const void* grad_of(nb::handle tensor) {
+  [[gnu::always_inline]] static const void* grad_of(TensorWords tensor) {
     const uintptr_t* autograd = Internals::part_of(tensor, Internals::kAutogradWord);
     if (autograd == nullptr) return nullptr;
     return reinterpret_cast<const void* const*>(autograd)[Internals::kGradWord];
@@ -273,11 +286,11 @@ class TensorFields {
     uint8_t element_bytes = 0;  ///< It is 0 in an empty place.
   };
 
-  [[nodiscard]] const int64_t* sizes_of(nb::handle tensor) const {
-    return reinterpret_cast<const int64_t*>(Internals::of(tensor).impl) + sizes_word_;
+  [[nodiscard]] const int64_t* sizes_of(TensorWords tensor) const {
+    return reinterpret_cast<const int64_t*>(tensor.words) + sizes_word_;
   }
 
-  [[nodiscard]] Kind kind_of(nb::handle tensor) const {
+  [[nodiscard]] Kind kind_of(TensorWords tensor) const {
     return {sizes_of(tensor)[kKind], sizes_of(tensor)[kKind + 1]};
   }
 
@@ -292,7 +305,7 @@ class TensorFields {
 
   /// Seven flags follow a storage's length. The second says that it can be resized. Any other asks
   /// for something before its address is used, such as the copy that a lazy clone has put off.
-  static bool has_plain_storage(nb::handle tensor) {
+  static bool has_plain_storage(TensorWords tensor) {
     const uintptr_t* storage = Internals::part_of(tensor, Internals::kStorageWord);
     return storage != nullptr && (storage[Internals::kBytesWord + 1] & 0x00ffffffffff00ff) == 0;
   }
