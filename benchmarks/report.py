@@ -37,7 +37,7 @@ def number(microseconds: float | None) -> str:
 def speeds(row: Row) -> dict[str, float]:
     ours = row["ours"]["microseconds"]
     of_medians = {name: peer["microseconds"] / ours for name, peer in row["peers"].items()}
-    return row.get("paired_speeds") or of_medians
+    return of_medians | (row.get("paired_speeds") or {})
 
 
 def cells(row: Row) -> dict[str, str]:
