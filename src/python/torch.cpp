@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <optional>
 
 #include "cuda/survey.h"
@@ -110,6 +111,22 @@ detail::TensorRef ask_for_ref(nb::handle object) {
 constexpr size_t kShortBlock = 32;
 constexpr size_t kLongBlock = 2048;
 
+/// A parallel_for of work that takes one thread under a millisecond. On a busy host, a team waits
+/// far longer than that for a member that has lost its core. So after such a wait the caller works
+/// alone, for long enough that the waits add up to little. The GIL guards the time.
+void share_unless_busy(int64_t count, detail::FunctionRef<void(int64_t, int64_t)> body) {
+  using Clock = std::chrono::steady_clock;
+  constexpr int64_t kGrain = 128;
+  constexpr std::chrono::milliseconds kLongWait(2);
+  constexpr int kPauseOverWait = 50;
+  static Clock::time_point alone_until;
+  const Clock::time_point start = Clock::now();
+  if (start < alone_until) return body(0, count);
+  detail::parallel_for(count, kGrain, body);
+  const Clock::duration taken = Clock::now() - start;
+  if (taken > kLongWait) alone_until = start + kPauseOverWait * taken;
+}
+
 /// Calls visit(first, tensors) on runs of the objects' C++ tensors, with null for whatever is not a
 /// plain tensor. Other threads may take some of the runs, but only this one looks at the Python
 /// objects. It writes their reference counts, which is slow once another core has read them.
@@ -130,8 +147,7 @@ void share_tensors(std::span<PyObject* const> objects, const Visit& visit) {
   std::vector<TensorWords> room(objects.size());
   const std::span tensors = unwrap(room);
   if (tensors.size() < kLongBlock / 2) return visit(0, tensors);
-  constexpr int64_t kGrain = 128;
-  detail::parallel_for(std::ssize(tensors), kGrain, [&](int64_t begin, int64_t end) {
+  share_unless_busy(std::ssize(tensors), [&](int64_t begin, int64_t end) {
     visit(begin, tensors.subspan(begin, end - begin));
   });
 }

@@ -1,4 +1,5 @@
 import concurrent.futures
+import os
 import subprocess
 import sys
 import threading
@@ -113,3 +114,28 @@ def test_a_call_releases_the_gil():
         sys.setswitchinterval(interval)
         worker.join()
     assert len(done) == 1
+
+
+def test_reading_a_long_list_stops_waiting_for_threads_that_have_no_core():
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("with one core, OpenMP's threads do not spin")
+    code = """
+        import os, statistics, time, torch, rabbet
+        tensors = list(torch.ones(4096, 1))
+
+        def seconds(threads):
+            rabbet.set_num_threads(threads)
+            times = []
+            for _ in range(40):
+                start = time.perf_counter()
+                rabbet.foreach.zero_(tensors)
+                times.append(time.perf_counter() - start)
+            return statistics.median(times)
+
+        # On one core, a thread that spins for the other keeps it from running.
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(thread), {min(os.sched_getaffinity(0))})
+        alone = seconds(1)
+        print(seconds(2) / alone)
+    """
+    assert float(output_of(code, OMP_WAIT_POLICY="ACTIVE")) < 10
