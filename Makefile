@@ -34,7 +34,8 @@ GPUS ?= $(or $(PRESENT_GPUS),90)
 endif
 export RABBET_BUILD_DIR := $(CURDIR)/build/gpus-$(subst $(comma),-,$(GPUS))
 
-CUPY := $(if $(PRESENT_GPUS),cupy-cuda13x)
+CUDA_MAJOR = $(shell nvcc --version | sed -n 's/.*release \([0-9]*\).*/\1/p')
+CUPY := $(if $(PRESENT_GPUS),cupy-cuda$(CUDA_MAJOR)x)
 DISASSEMBLER := $(if $(HAS_NVCC),nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm)
 CXX_SOURCES = $(shell find include src tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 

@@ -6,7 +6,7 @@ namespace rabbet::detail::gpu {
 
 const Survey& survey() {
   static const Survey kNone{
-      {}, "this rabbet was built without CUDA; install it again with nvcc 13 on PATH"};
+      {}, "this rabbet was built without CUDA; install it again with nvcc 12.8 or later on PATH"};
   return kNone;
 }
 
