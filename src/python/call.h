@@ -36,7 +36,8 @@ class Call {
   void hold(nb::object object) { held_.push_back(std::move(object)); }
   void expect_to_hold(size_t count) { held_.reserve(held_.size() + count); }
 
-  /// One element of such a list. An output is an array of the caller's that will be written.
+  /// One element of such a list. An output is an array of the caller's that will be written; if it
+  /// is a tensor, the call holds it.
   void read_input(ArgName name, nb::handle object, TensorView& view);
   void read_output(ArgName name, nb::handle object, TensorView& view);
 

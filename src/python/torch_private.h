@@ -26,14 +26,17 @@ struct Storage {
   int64_t bytes;
 };
 
-/// A c10::TensorImpl, as the words that it is made of.
+/// An at::Tensor, which is one pointer: to a c10::TensorImpl, seen here as its words.
 struct TensorWords {
   const uintptr_t* const* words = nullptr;
 
   TensorWords() = default;
-  /// The Python object's first member points to it.
-  TensorWords(nb::handle tensor)
-      : words(*reinterpret_cast<const uintptr_t* const* const*>(tensor.ptr() + 1)) {}
+  TensorWords(nb::handle tensor) : TensorWords(of(tensor)) {}
+
+  /// The Python object's own, which is its first member. PyTorch's functions take it by reference.
+  static const TensorWords& of(nb::handle tensor) {
+    return *reinterpret_cast<const TensorWords*>(tensor.ptr() + 1);
+  }
 
   explicit operator bool() const { return words != nullptr; }
 };
@@ -64,11 +67,11 @@ class TorchInternals {
 
   /// What the exchange API's view() calls. Throws for a tensor that DLPack cannot describe.
   void view(nb::handle tensor, dlpack::Tensor* out) const {
-    if (view_alone_ != nullptr) return view_alone_(of(tensor), out);
-    view_with_flag_(of(tensor), out, false);
+    if (view_alone_ != nullptr) return view_alone_(TensorWords::of(tensor), out);
+    view_with_flag_(TensorWords::of(tensor), out, false);
   }
 
-  [[nodiscard]] bool is_neg(nb::handle tensor) const { return is_neg_(of(tensor)); }
+  [[nodiscard]] bool is_neg(nb::handle tensor) const { return is_neg_(TensorWords::of(tensor)); }
   [[nodiscard]] bool requires_grad(nb::handle tensor) const {
     return requires_grad_(address_of(tensor));
   }
@@ -82,12 +85,12 @@ class TorchInternals {
 
   void bump_versions(std::span<const nb::handle> tensors) const {
     for (size_t i = 0; i < tensors.size(); ++i) {
-      if (i + 24 < tensors.size()) __builtin_prefetch(&of(tensors[i + 24]));
+      if (i + 24 < tensors.size()) __builtin_prefetch(&TensorWords::of(tensors[i + 24]));
       if (i + 16 < tensors.size()) {
         for (const int word : {kVersionWord, kLineWords[3]}) prefetch_word(tensors[i + 16], word);
       }
       if (i + 8 < tensors.size()) __builtin_prefetch(part_of(tensors[i + 8], kVersionWord));
-      if (!is_inference_(of(tensors[i]))) bump_version_(of(tensors[i]));
+      if (!is_inference_(TensorWords::of(tensors[i]))) bump_version_(TensorWords::of(tensors[i]));
     }
   }
 
@@ -108,11 +111,6 @@ class TorchInternals {
  private:
   friend class TensorFields;
 
-  /// at::Tensor, which is the first member of the Python object.
-  struct Tensor {
-    TensorWords impl;
-  };
-
   // Places in c10::TensorImpl, in words. Probes confirm the storage's and autograd's; a mistake in
   // another wastes a hint and no more.
   static constexpr int kLineWords[] = {2, 9, 16, 22};
@@ -125,9 +123,6 @@ class TorchInternals {
   // The place of the gradient in torch::autograd::AutogradMeta.
   static constexpr int kGradWord = 5;
 
-  static const Tensor& of(nb::handle tensor) {
-    return *reinterpret_cast<const Tensor*>(tensor.ptr() + 1);
-  }
   static const void* address_of(TensorWords tensor) {
     return static_cast<const void*>(tensor.words);
   }
@@ -157,11 +152,11 @@ class TorchInternals {
   }
 
   /// A version of PyTorch has one of these two.
-  void (*view_alone_)(const Tensor&, dlpack::Tensor*) = nullptr;
-  void (*view_with_flag_)(const Tensor&, dlpack::Tensor*, bool read_only) = nullptr;
-  bool (*is_neg_)(const Tensor&) = nullptr;
-  bool (*is_inference_)(const Tensor&) = nullptr;
-  void (*bump_version_)(const Tensor&) = nullptr;
+  void (*view_alone_)(const TensorWords&, dlpack::Tensor*) = nullptr;
+  void (*view_with_flag_)(const TensorWords&, dlpack::Tensor*, bool read_only) = nullptr;
+  bool (*is_neg_)(const TensorWords&) = nullptr;
+  bool (*is_inference_)(const TensorWords&) = nullptr;
+  void (*bump_version_)(const TensorWords&) = nullptr;
   bool (*requires_grad_)(const void* impl) = nullptr;
 };
 

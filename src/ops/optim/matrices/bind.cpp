@@ -1,4 +1,4 @@
-// Muon's passes over one wave of matrices. rabbet/optim/_matrices.py drives them, after
+// Muon's passes over one wave of matrices. rabbet/optim/_waves.py drives them, after
 // OptimizerStep has checked every parameter and its state.
 #include "ops/optim/bind_options.h"
 #include "ops/optim/matrices/passes.h"
@@ -79,7 +79,6 @@ class WavePasses {
     const auto written = [&](const char* name, const nb::object& tensor) {
       std::optional<TensorView> view;
       if (!tensor.is_valid()) return view;
-      call_.hold(tensor);
       call_.read_output({name, index}, tensor, view.emplace());
       return view;
     };
