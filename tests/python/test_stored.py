@@ -173,6 +173,20 @@ class QuantizedModel:
         return [layer(values(2, layer.in_features)) for layer in layers]
 
 
+class FusedModel:
+    def store(self, _path):
+        model = rabbet.hf.quantize_model(tiny_models.make("qwen2", num_hidden_layers=1))
+        rabbet.hf.fuse_model(model)
+        return model
+
+    def resume(self, stored, path):
+        """Whether its products are still joined; then as QuantizedModel."""
+        block = stored.model.layers[0]
+        layers = [block.self_attn.q_proj, block.self_attn.k_proj, block.self_attn.v_proj]
+        is_joined = block._joined["qkv"].stands_for(layers)
+        return is_joined, rabbet.hf.unfuse_model(stored), QuantizedModel().resume(stored, path)
+
+
 class Functions:
     """A pickle names a function by its module, as when a user's layer holds one."""
 
@@ -271,6 +285,7 @@ ENTRIES = {
     "muon": Optimizer("Muon", {"ns_steps": 2, "ema_decay": 0.9}),
     "whole_muon": WholeOptimizer("Muon", {"ns_steps": 2, "max_grad_norm": 1.0}),
     "whole_adagrad": WholeOptimizer("Adagrad", {"precision": "master"}, torch.bfloat16),
+    "fused_model": FusedModel(),
     "fp8_mixture": MixtureFolder("float8_block"),
 }
 
