@@ -50,6 +50,25 @@ def snapshot(optimizer):
     return [param.detach().clone() for param in params], state
 
 
+def three_steps(optimizer, lr, captured):
+    """With a falling rate and an infinite gradient; as a CUDA graph's replays if `captured`."""
+    params, step, norms = params_of(optimizer), optimizer.step, []
+    for param in params:
+        param.grad = param.detach().cos()
+    step()
+    if captured:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            step()
+        step = graph.replay
+    for first_grad in (2.0, torch.inf, 3.0):
+        lr *= 0.5
+        params[0].grad.fill_(first_grad)
+        step()
+        norms.append(optimizer.grad_norm.clone())
+    return snapshot(optimizer), norms
+
+
 def through_a_file(state_dict):
     file = io.BytesIO()
     torch.save(state_dict, file)

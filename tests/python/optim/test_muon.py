@@ -15,6 +15,7 @@ from optim_runs import (
     params_of,
     set_grads,
     snapshot,
+    three_steps,
     through_a_file,
     train,
 )
@@ -539,21 +540,7 @@ def test_a_graph_replays_a_step_with_every_extra(gpu, precision):
         groups, lr = with_adamw("cuda", torch.bfloat16), torch.tensor(0.1, device="cuda")
         groups[0]["params"] += matrices("cuda")
         optimizer = Muon(groups, lr=lr, max_grad_norm=1.0, ema_decay=0.9, precision=precision)
-        params = params_of(optimizer)
-        for param in params:
-            param.grad = param.detach().cos()
-        step = optimizer.step
-        step()
-        if captured:
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
-                step()
-            step = graph.replay
-        for first_grad in (2.0, torch.inf, 3.0):
-            lr *= 0.5
-            params[0].grad[0] = first_grad
-            step()
-        return snapshot(optimizer), optimizer.grad_norm
+        return three_steps(optimizer, lr, captured)
 
     assert_identical(run(captured=True), run(captured=False))
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import rabbet
-from optim_runs import FULL, assert_identical, make_params, set_grads, snapshot, train
+from optim_runs import FULL, assert_identical, make_params, set_grads, snapshot, three_steps, train
 from rabbet.optim import SGD, Adagrad, Adam, AdamW
 
 every_optimizer = pytest.mark.parametrize("name", FULL)
@@ -359,22 +359,7 @@ def test_a_graph_replays_a_step_with_every_extra(gpu, name, precision):
         lr = torch.tensor(0.1, device="cuda")
         extras = {"max_grad_norm": 1.0, "ema_decay": 0.9, "precision": precision}
         optimizer = getattr(rabbet.optim, name)(params, **FULL[name] | {"lr": lr}, **extras)
-        for param in params:
-            param.grad = param.detach().cos()
-        step = optimizer.step
-        step()
-        if captured:
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
-                step()
-            step = graph.replay
-        norms = []
-        for first_grad in (2.0, torch.inf, 3.0):
-            lr *= 0.5
-            params[0].grad.fill_(first_grad)
-            step()
-            norms.append(optimizer.grad_norm.clone())
-        return snapshot(optimizer), norms
+        return three_steps(optimizer, lr, captured)
 
     assert_identical(run(captured=True), run(captured=False))
 
