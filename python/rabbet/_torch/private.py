@@ -39,6 +39,10 @@ def _perhaps() -> bool:
     return True
 
 
+def _no_answer(*_values: Any, **_options: Any) -> None:
+    return None
+
+
 dispatch_modes = _find("torch._C", "_len_torch_dispatch_stack", _perhaps)
 jit_tracing = _find("torch._C", "_is_tracing", _perhaps)
 in_jit_trace = _find("torch.jit", "is_tracing", lambda: False)
@@ -48,6 +52,7 @@ functorch_transform = _find("torch._C", "_functorch.peek_interpreter_stack", _pe
 in_func_transform = _find("torch._C", "_are_functorch_transforms_active", _perhaps)
 """Unlike `functorch_transform`, Dynamo traces this one."""
 _func_transforms = _find("torch._C", "_functorch.get_interpreter_stack", None)
+_attention_kernel = _find("torch", "_fused_sdp_choice", _no_answer)
 
 # What Inductor's generated code allocates with, in a third of torch.empty's time. Without them C++
 # calls `tensors.empty`.
@@ -106,6 +111,23 @@ def in_func_grad() -> bool:
 def in_vmap_inside_grad() -> bool:
     """There no tensor says that it requires grad, since vmap has wrapped those that do."""
     return "Vmap" in itertools.dropwhile(lambda kind: kind != "Grad", _transforms())
+
+
+@constant_when_traced
+def attends_with_cudnn(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    """Whether PyTorch chooses cuDNN for one token's attention, with a bias and shared keys."""
+    if device.type != "cuda" or dispatch_modes():
+        return False
+    query, key, bias = (
+        torch.empty(shape, dtype=dtype, device=device)
+        for shape in ((1, 2, 1, head_size), (1, 1, 8, head_size), (1, 1, 1, 8))
+    )
+    cuda = torch.backends.cuda
+    # Asking for the choice raises if the user has turned off every kernel that would do.
+    if not cuda.can_use_cudnn_attention(cuda.SDPAParams(query, key, key, bias, 0.0, False, True)):
+        return False
+    choice = _attention_kernel(query, key, key, bias, enable_gqa=True)
+    return bool(choice == torch.nn.attention.SDPBackend.CUDNN_ATTENTION.value)
 
 
 def version_of(tensor: Tensor) -> object:

@@ -25,7 +25,7 @@ def fuse_model(model: torch.nn.Module) -> int:
     count, has_fused = 0, False
     for block in list(model.modules()):
         kind = layers.BY_ORIGINAL.get(type(block))
-        if kind and not _swap.has_own_forward(block) and kind.projections_of(block):
+        if kind and not _swap.has_own_forward(block) and kind.projections_of(block, kind):
             _swap.change_class(block, kind)
             count += 1
         if isinstance(block, layers.FusedBlock):

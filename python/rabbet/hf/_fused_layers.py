@@ -3,6 +3,10 @@
 Each keeps its original's name, by which transformers and accelerate know it. Pickles name this
 module. The host's time decides how fast a token is decoded, so the code that runs at each call
 reads the modules' tables directly: `Module.__getattr__` takes twenty times as long.
+
+Before each token, compiled code checks again whatever was read here while it was traced. PyTorch
+2.11 skips that for an unchanged block, provided that all of it was reached through modules and
+dicts. Reading a block's state through a list, a class method or another object would end that.
 """
 
 import inspect
@@ -11,7 +15,6 @@ from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama as llama
 from transformers.models.mistral import modeling_mistral as mistral
 from transformers.models.qwen2 import modeling_qwen2 as qwen2
@@ -19,8 +22,10 @@ from transformers.models.qwen3 import modeling_qwen3 as qwen3
 from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen3_moe
 
 from rabbet import quant
+from rabbet.hf._attention import attend
 from rabbet.hf._experts import ACTIVATIONS
-from rabbet.hf._joined import Joined, multiply
+from rabbet.hf._joined import Joined
+from rabbet.hf._products import multiply, multiply_and_add
 from rabbet.nn import Float8Linear, Int8Linear, _swap
 from rabbet.nn._autograd import needs_autograd
 from rabbet.nn._schemes import DTYPES, input_block
@@ -54,10 +59,13 @@ def _is_unobserved(module: torch.nn.Module, *, may_record: bool = False) -> bool
     return not _swap.has_own_forward(module) and not any(p.is_meta for p in module.parameters())
 
 
-def _is_plain_projection(layer: Any, scheme: str | None) -> bool:
+def _is_plain_projection(layer: Any, first: Any) -> bool:
     return (
-        (type(layer) is Int8Linear or type(layer) is Float8Linear)
-        and layer.scheme == scheme
+        type(layer) is type(first)
+        and (
+            type(layer) is Int8Linear
+            or (type(layer) is Float8Linear and layer.scheme == first.scheme)
+        )
         and layer._symmetric
         and layer._buffers.get("input_scale", True) is None
         and _is_unobserved(layer)
@@ -68,15 +76,20 @@ class FusedBlock(torch.nn.Module):
     """Comes before the original class among the bases."""
 
     _joined: dict[str, Joined]
-    _classes: ClassVar[dict[str, Any]]
-    """What the attention, a dense MLP and the norms must be."""
+    # What the attention, a dense MLP and the norms must be.
+    _attention_class: ClassVar[type]
+    _mlp_class: ClassVar[type]
+    _norm_class: ClassVar[type]
 
-    @classmethod
-    def projections_of(cls, block: Any) -> Projections | None:
-        """The layers of each product, or `None` if the fused pass would miss something."""
-        classes, parts = cls._classes, block._modules
+    @staticmethod
+    def projections_of(block: Any, kind: Any) -> Projections | None:
+        """The layers of each product, or `None` if the fused pass would miss something.
+
+        `kind` is the fused class, or a block of it. The module's docstring says why.
+        """
+        parts = block._modules
         attention, mlp = parts["self_attn"], parts["mlp"]
-        if type(attention) is not classes["attention"]:
+        if type(attention) is not kind._attention_class:
             return None
         if not _is_unobserved(attention, may_record=True):
             return None
@@ -85,31 +98,40 @@ class FusedBlock(torch.nn.Module):
         if "q_norm" in inner:
             norms += [inner["q_norm"], inner["k_norm"]]
         for norm in norms:
-            if type(norm) is not classes["norm"] or not _is_unobserved(norm):
+            if type(norm) is not kind._norm_class or not _is_unobserved(norm):
                 return None
         # Any other MLP, such as one with experts, is called as it is.
-        is_dense = type(mlp) is classes["mlp"]
+        is_dense = type(mlp) is kind._mlp_class
         if is_dense:
             gate = mlp._modules["act_fn"]
             if type(gate) not in ACTIVATIONS or not (_is_unobserved(mlp) and _is_unobserved(gate)):
                 return None
 
-        scheme, projections = getattr(inner["q_proj"], "scheme", None), {}
+        projections = {}
         for product, owner, names in _PRODUCTS if is_dense else _PRODUCTS[:2]:
             projections[product] = [parts[owner]._modules[name] for name in names]
             for layer in projections[product]:
-                if not _is_plain_projection(layer, scheme):
+                if not _is_plain_projection(layer, inner["q_proj"]):
                     return None
         return projections
 
     def join(self) -> None:
         """Join the weights of each product, unless they are joined already."""
         before, self._joined = getattr(self, "_joined", {}), {}
-        for product, layers in (self.projections_of(self) or {}).items():
+        for product, layers in (self.projections_of(self, self) or {}).items():
             if product in before and before[product].stands_for(layers):
                 self._joined[product] = before[product]
             elif Joined.can_join(layers):
                 self._joined[product] = Joined(layers)
+
+    if not _IS_RENAMED:
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            # In these releases the original's `__call__` only checkpoints in training. Going
+            # through it keeps `torch.compile` from skipping its checks of an unchanged block.
+            if self.training:
+                return super().__call__(*args, **kwargs)
+            return torch.nn.Module.__call__(self, *args, **kwargs)
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         # The layers have the derivatives, and anything that a block is given may need them.
@@ -119,13 +141,16 @@ class FusedBlock(torch.nn.Module):
             or hidden_states.dtype not in _DTYPES
             or torch.is_grad_enabled()
             or needs_autograd()
-            or (layers := self.projections_of(self)) is None
+            or (layers := self.projections_of(self, self)) is None
         ):
             unfused: Tensor = super().forward(hidden_states, *args, **kwargs)
             return unfused
 
+        # Compiled code must get the layers' own tensors, or it would miss a change to them.
+        joined = {} if torch.compiler.is_compiling() else self._joined
+
         def product(name: str, q: Tensor, scale: Tensor) -> Tensor:
-            return multiply(layers[name], self._joined.get(name), q, scale, hidden_states.dtype)
+            return multiply(layers[name], joined.get(name), q, scale, hidden_states.dtype)
 
         modules: dict[str, Any] = self._modules
         q_proj, k_proj, _ = layers["qkv"]
@@ -153,7 +178,7 @@ class FusedBlock(torch.nn.Module):
         gate, up = product("gate_up", q, scale).chunk(2, -1)
         activation = ACTIVATIONS[type(mlp._modules["act_fn"])]
         q, scale = quant.gated_quantize(gate, up, activation=activation, dtype=dtype, block=block)
-        return product("down", q, scale).add_(cast(Tensor, total))
+        return multiply_and_add(layers["down"][0], q, scale, cast(Tensor, total))
 
     def _attend(
         self,
@@ -186,10 +211,7 @@ class FusedBlock(torch.nn.Module):
         if (cache := kwargs.pop(_CACHE, None)) is not None:
             others = {"kwargs": kwargs} if _IS_RENAMED else {}
             key, value = cache.update(key, value, attention.layer_idx, **others)
-        interface = ALL_ATTENTION_FUNCTIONS.get_interface(
-            attention.config._attn_implementation, llama.eager_attention_forward
-        )
-        out, weights = interface(
+        out, weights = attend(
             attention,
             query,
             key,
@@ -235,13 +257,12 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return out
 
 
-def _classes_of(module: Any, prefix: str) -> dict[str, type]:
-    names = {"attention": "Attention", "mlp": "MLP", "norm": "RMSNorm"}
-    return {role: getattr(module, prefix + name) for role, name in names.items()}
+def _classes_of(module: Any, prefix: str) -> tuple[type, ...]:
+    return tuple(getattr(module, prefix + name) for name in ("Attention", "MLP", "RMSNorm"))
 
 
 class LlamaDecoderLayer(FusedBlock, llama.LlamaDecoderLayer):
-    _classes = _classes_of(llama, "Llama")
+    _attention_class, _mlp_class, _norm_class = _classes_of(llama, "Llama")
 
     @staticmethod
     def _window(attention: Any) -> dict[str, int | None]:
@@ -249,7 +270,7 @@ class LlamaDecoderLayer(FusedBlock, llama.LlamaDecoderLayer):
 
 
 class MistralDecoderLayer(FusedBlock, mistral.MistralDecoderLayer):
-    _classes = _classes_of(mistral, "Mistral")
+    _attention_class, _mlp_class, _norm_class = _classes_of(mistral, "Mistral")
 
     @staticmethod
     def _window(attention: Any) -> dict[str, int | None]:
@@ -257,15 +278,15 @@ class MistralDecoderLayer(FusedBlock, mistral.MistralDecoderLayer):
 
 
 class Qwen2DecoderLayer(FusedBlock, qwen2.Qwen2DecoderLayer):
-    _classes = _classes_of(qwen2, "Qwen2")
+    _attention_class, _mlp_class, _norm_class = _classes_of(qwen2, "Qwen2")
 
 
 class Qwen3DecoderLayer(FusedBlock, qwen3.Qwen3DecoderLayer):
-    _classes = _classes_of(qwen3, "Qwen3")
+    _attention_class, _mlp_class, _norm_class = _classes_of(qwen3, "Qwen3")
 
 
 class Qwen3MoeDecoderLayer(FusedBlock, qwen3_moe.Qwen3MoeDecoderLayer):
-    _classes = _classes_of(qwen3_moe, "Qwen3Moe")
+    _attention_class, _mlp_class, _norm_class = _classes_of(qwen3_moe, "Qwen3Moe")
 
 
 BY_ORIGINAL = {kind.__bases__[1]: kind for kind in FusedBlock.__subclasses__()}

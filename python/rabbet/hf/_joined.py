@@ -1,11 +1,10 @@
-"""Runs linear layers that read the same input as one product, without a copy of their weights."""
+"""Lays the weights of layers that read the same input side by side, and holds no copy of them."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from rabbet import quant
 from rabbet.nn._linear import QuantizedLinear
 from rabbet.nn._schemes import BLOCK
 
@@ -16,12 +15,10 @@ class Joined:
     """Common tensors, of which the layers' own become slices. Pickles name this class.
 
     Whatever is written into a layer's tensors reaches the product. If one is replaced, as by a move
-    to another device, `stands_for` tells. This holds no layer: for each object that compiled code
-    reaches by two paths, `torch.compile` checks in Python, at every call, that they still meet.
+    to another device, `stands_for` tells.
     """
 
     def __init__(self, layers: Layers) -> None:
-        self._has_come_apart = False
         self._slices: list[tuple[int, str, Tensor, Tensor, int]] = []
         """A layer's index, a role, its tensor, the common one, and the bytes between the two."""
         self.weight = self._join(layers, "weight").T
@@ -47,34 +44,18 @@ class Joined:
         return whole
 
     def stands_for(self, layers: Layers) -> bool:
-        has_addresses = not torch.compiler.is_compiling()
         for index, role, part, whole, offset in self._slices:
             if layers[index]._buffers.get(role) is not part:
                 return False
-            if has_addresses and part.data_ptr() != whole.data_ptr() + offset:
-                # Compiled code cannot see addresses, but is compiled again when this changes.
-                self._has_come_apart = True
+            if part.data_ptr() != whole.data_ptr() + offset:
+                return False
         for layer in layers if self.bias is None else ():
             # A bias that was made a parameter has left the buffers.
             if layer._buffers.get("bias", True) is not None:
                 return False
-        return not self._has_come_apart
+        return True
 
     def separate(self) -> None:
         """Give each tensor memory of its own again."""
         for _, _, part, _, _ in self._slices:
             part.data = part.detach().clone()
-
-
-def multiply(
-    layers: Layers, joined: Joined | None, q: Tensor, scale: Tensor, dtype: torch.dtype
-) -> Tensor:
-    """The layers' results side by side, from an input that is quantised already."""
-    if joined is not None and joined.stands_for(layers):
-        out: Tensor = quant.scaled_mm(q, joined.weight, scale, joined.scale, dtype, joined.bias)
-        return out
-    outs: list[Tensor] = [
-        quant.scaled_mm(q, layer.weight.T, scale, layer.weight_scale.T, dtype, layer.bias)
-        for layer in layers
-    ]
-    return outs[0] if len(outs) == 1 else torch.cat(outs, -1)

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 
+import rabbet
 from rabbet import quant
 from rabbet.hf import fuse_model, load_w8a8, quantize_model, save_w8a8, unfuse_model
 from rabbet.nn import Int8Linear
@@ -87,9 +88,11 @@ def test_blocks_of_scales_join_only_where_they_end(torch_device, products, width
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "mistral"])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_generate_with_left_padding(torch_device, family, cache):
-    model, ids = quantize_model(build(family, torch_device.device)), IDS.to(torch_device.device)
-    mask = (torch.arange(12) >= torch.tensor([[0], [3], [7]])).to(ids)
+@pytest.mark.parametrize("batch", [1, 3])
+def test_generate_with_left_padding(torch_device, family, cache, batch):
+    model = build(family, torch_device.device, num_attention_heads=6, num_key_value_heads=2)
+    model, ids = quantize_model(model), IDS[:batch].to(torch_device.device)
+    mask = (torch.arange(12) >= torch.tensor([[3], [0], [7]])[:batch]).to(ids)
     options = {"attention_mask": mask, "cache_implementation": cache, "disable_compile": True}
     options |= {"min_new_tokens": 4, "max_new_tokens": 4, "do_sample": False}
     options |= {"output_logits": True, "return_dict_in_generate": True}
@@ -99,6 +102,15 @@ def test_generate_with_left_padding(torch_device, family, cache):
     options["prefix_allowed_tokens_fn"] = lambda row, done: [expected.sequences[row, len(done)]]
     actual = model.generate(ids, **options)
     assert relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < 0.01
+
+
+@pytest.mark.parametrize("mlp_bias", [False, True])
+@torch.no_grad()
+def test_a_token_alone_gives_what_it_gives_in_a_batch(torch_device, mlp_bias):
+    model = quantize_model(build("llama", torch_device.device, mlp_bias=mlp_bias))
+    fuse_model(model)
+    ids = IDS[:, :1].to(torch_device.device)
+    assert relative_error(model(ids[:1]).logits, model(ids).logits[:1]) < 1e-3
 
 
 def test_a_fused_model_stays_fused_when_it_is_moved_copied_and_saved(
@@ -211,6 +223,70 @@ def test_adapters_and_gradients_reach_a_fused_block():
         return embeds.grad, logits(peft.get_peft_model(model, config))
 
     assert_equal(run(fused()), run(quantize_model(build("llama"))))
+
+
+def test_a_fused_block_is_checkpointed():
+    model, calls = fused(), []
+    model.gradient_checkpointing_enable()
+    model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    model.train()(IDS, labels=IDS, use_cache=False).loss.backward()
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize(
+    "options", [{"backend": "aot_eager"}, {"mode": "reduce-overhead"}], ids=str
+)
+@torch.no_grad()
+def test_a_compiled_model_follows_its_changes(torch_device, options):
+    model, ids = fused("qwen2", torch_device.device), IDS.to(torch_device.device)
+    first, second = (block.self_attn for block in model.model.layers)
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, **options)
+    changes = [
+        lambda: None,
+        lambda: setattr(first.v_proj.weight, "data", -first.v_proj.weight),
+        lambda: fuse_model(model),
+        lambda: setattr(first.k_proj, "weight", second.k_proj.weight),
+        lambda: setattr(second, "v_proj", copy.deepcopy(first.v_proj)),
+        lambda: unfuse_model(model),
+    ]
+    for change in changes:
+        change()
+        # PyTorch records a graph, and skips checks, only after a few calls.
+        actual = torch.stack([compiled(ids, use_cache=False).logits.clone() for _ in range(3)])
+        assert relative_error(actual, logits(model).expand_as(actual)) < 0.01
+
+
+@torch.no_grad()
+def test_compiled_products_are_joined_while_their_weights_lie_together(monkeypatch):
+    model, calls, scaled_mm = fused("qwen2"), [], rabbet._C.scaled_mm
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    expected = compiled(IDS).logits
+    monkeypatch.setattr(rabbet._C, "scaled_mm", lambda *a: calls.append(1) or scaled_mm(*a))
+    for name in ("weight_scale", "bias"):
+        tensor = getattr(model.model.layers[0].self_attn.k_proj, name)
+        tensor.data = tensor.clone()
+    assert_equal(compiled(IDS).logits, expected)
+    assert len(calls) == 8
+
+    # Neighbours by chance, each with a storage of its own.
+    layers = [model.model.layers[0].mlp.gate_proj, model.model.layers[0].mlp.up_proj]
+    for layer in layers:
+        layer.weight.data = torch.from_numpy(layer.weight.numpy())
+    assert_equal(compiled(IDS).logits, expected)
+    assert len(calls) == 8 + 9
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@torch.no_grad()
+def test_an_exported_block_has_only_public_operators(strict):
+    model = fused()
+    block, x = model.model.layers[0], torch.randn(2, 5, 32)
+    options = {"position_embeddings": model.model.rotary_emb(x, torch.arange(5)[None])}
+    program = torch.export.export(block, (x,), options, strict=strict)
+    assert "rabbet._" not in program.graph_module.code
+    assert relative_error(program.module()(x, **options), block(x, **options)) < 1e-3
 
 
 @pytest.mark.parametrize(("family", "scheme"), [("qwen2", "int8"), ("qwen3_moe", "float8_block")])
