@@ -67,16 +67,16 @@ def quantized(model: Any, scheme: str) -> Any:
     return ours
 
 
-def decoding_step(model: Any, batch: int) -> Callable[[], object]:
+def decoding_step(model: Any, batch: int, context: int) -> Callable[[], object]:
     """One more token for each sequence, with room in the cache for every time that it is run."""
-    cache = transformers.StaticCache(model.config, max_cache_len=CONTEXT + 64)
-    model(random_ids(model, batch, CONTEXT), past_key_values=cache, logits_to_keep=1)
+    cache = transformers.StaticCache(model.config, max_cache_len=context + 64)
+    model(random_ids(model, batch, context), past_key_values=cache, logits_to_keep=1)
     token = random_ids(model, batch, 1)
     return lambda: model(token, past_key_values=cache)
 
 
-def captured_step(model: Any, batch: int = 1) -> Timing:
-    return in_graph(decoding_step(model, batch))
+def captured_step(model: Any, batch: int = 1, context: int = CONTEXT) -> Timing:
+    return in_graph(decoding_step(model, batch, context))
 
 
 def prefill(model: Any) -> Timing:
@@ -116,6 +116,8 @@ def llama_results(device: str) -> Iterator[Result]:
     ours = quantized(model, "int8")
     works: dict[str, Callable[[Any], Timing]] = {
         "a captured decoding step": captured_step,
+        "a captured step after 8,000 tokens": lambda each: captured_step(each, context=8000),
+        "a captured step of 32 sequences": lambda each: captured_step(each, batch=32),
         "a token of plain `generate`": generated_token,
         "prefill of 4,096 tokens": prefill,
     }
