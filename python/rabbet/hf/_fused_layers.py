@@ -25,7 +25,7 @@ from rabbet import quant
 from rabbet.hf._attention import attend
 from rabbet.hf._experts import ACTIVATIONS
 from rabbet.hf._joined import Joined
-from rabbet.hf._products import multiply, multiply_and_add
+from rabbet.hf._products import multiply, project_token, suits_one_launch
 from rabbet.nn import Float8Linear, Int8Linear, _swap
 from rabbet.nn._autograd import needs_autograd
 from rabbet.nn._schemes import DTYPES, input_block
@@ -146,52 +146,78 @@ class FusedBlock(torch.nn.Module):
             unfused: Tensor = super().forward(hidden_states, *args, **kwargs)
             return unfused
 
+        parts: dict[str, Any] = self._modules
+        gains = parts["input_layernorm"].weight, parts["post_attention_layernorm"].weight
+        if suits_one_launch(hidden_states, layers.values(), gains):
+            return self._run_one_token(hidden_states, layers, kwargs)
+        return self._run_tokens(hidden_states, layers, kwargs)
+
+    def _run_tokens(self, x: Tensor, layers: Projections, kwargs: dict[str, Any]) -> Tensor:
         # Compiled code must get the layers' own tensors, or it would miss a change to them.
         joined = {} if torch.compiler.is_compiling() else self._joined
 
         def product(name: str, q: Tensor, scale: Tensor) -> Tensor:
-            return multiply(layers[name], joined.get(name), q, scale, hidden_states.dtype)
+            return multiply(layers[name], joined.get(name), q, scale, x.dtype)
 
-        modules: dict[str, Any] = self._modules
-        q_proj, k_proj, _ = layers["qkv"]
-        dtype, block = DTYPES[q_proj.scheme], input_block(q_proj.scheme)
-        gain, eps = _gain_and_eps(modules["input_layernorm"])
-        q, scale, _ = quant.rms_norm_quantize(hidden_states, gain, eps, dtype=dtype, block=block)
+        parts: dict[str, Any] = self._modules
+        scheme = layers["o"][0].scheme
+        dtype, block = DTYPES[scheme], input_block(scheme)
+        gain, eps = _gain_and_eps(parts["input_layernorm"])
+        q, scale, _ = quant.rms_norm_quantize(x, gain, eps, dtype=dtype, block=block)
 
-        attention = modules["self_attn"]
-        widths = q_proj.out_features, k_proj.out_features
-        attended, weights = self._attend(attention, product("qkv", q, scale), widths, **kwargs)
+        attention = parts["self_attn"]
+        attended, weights = self._attend(attention, product("qkv", q, scale), layers, **kwargs)
         q, scale, _ = quant.quantize(attended, dtype=dtype, block=block)
-        update = product("o", q, scale)
-        for recorder in attention._forward_hooks.values():
-            recorder(attention, (), (update, weights))
-
-        norm, mlp = modules["post_attention_layernorm"], modules["mlp"]
+        update = _recorded(attention, product("o", q, scale), weights)
         if "down" not in layers:
-            # A router reads the norm's result in floats.
-            residual = hidden_states + update
-            return torch.add(residual, mlp(_normalise(norm, residual)))
-        gain, eps = _gain_and_eps(norm)
+            return self._add_mlp(x + update)
+
+        gain, eps = _gain_and_eps(parts["post_attention_layernorm"])
         q, scale, total = quant.rms_norm_quantize(
-            update, gain, eps, residual=hidden_states, dtype=dtype, block=block
+            update, gain, eps, residual=x, dtype=dtype, block=block
         )
         gate, up = product("gate_up", q, scale).chunk(2, -1)
-        activation = ACTIVATIONS[type(mlp._modules["act_fn"])]
+        activation = _activation_of(parts["mlp"])
         q, scale = quant.gated_quantize(gate, up, activation=activation, dtype=dtype, block=block)
-        return multiply_and_add(layers["down"][0], q, scale, cast(Tensor, total))
+        return product("down", q, scale).add_(cast(Tensor, total))
+
+    def _run_one_token(self, x: Tensor, layers: Projections, kwargs: dict[str, Any]) -> Tensor:
+        parts: dict[str, Any] = self._modules
+        attention = parts["self_attn"]
+        qkv = project_token(layers["qkv"], x, *_gain_and_eps(parts["input_layernorm"]))
+        attended, weights = self._attend(attention, qkv, layers, **kwargs)
+        # Under autocast the attention may give another dtype.
+        attended = attended.to(x.dtype)
+        if attention._forward_hooks:
+            x = x + _recorded(attention, project_token(layers["o"], attended), weights)
+        else:
+            x = project_token(layers["o"], attended, residual=x)
+        if "down" not in layers:
+            return self._add_mlp(x)
+
+        gain, eps = _gain_and_eps(parts["post_attention_layernorm"])
+        activation = _activation_of(parts["mlp"])
+        gated = project_token(layers["gate_up"], x, gain, eps, activation=activation)
+        return project_token(layers["down"], gated, residual=x)
+
+    def _add_mlp(self, x: Tensor) -> Tensor:
+        """For an MLP that is called as it is. A router reads the norm's result in floats."""
+        parts: dict[str, Any] = self._modules
+        return torch.add(x, parts["mlp"](_normalise(parts["post_attention_layernorm"], x)))
 
     def _attend(
         self,
         attention: Any,
         qkv: Tensor,
-        widths: tuple[int, int],
+        layers: Projections,
         position_embeddings: tuple[Tensor, Tensor],
         attention_mask: Any = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         """What the attention does between its projections, with queries and keys turned as one."""
         size = attention.head_dim
-        queries, keys = widths[0] // size, widths[1] // size
+        q_proj, k_proj, _ = layers["qkv"]
+        queries, keys = q_proj.out_features // size, k_proj.out_features // size
         batch, tokens, _ = qkv.shape
         heads = qkv.view(batch, tokens, queries + 2 * keys, size).transpose(1, 2)
         norms = attention._modules
@@ -222,7 +248,7 @@ class FusedBlock(torch.nn.Module):
             **self._window(attention),
             **kwargs,
         )
-        return out.reshape(batch, tokens, widths[0]), weights
+        return out.reshape(batch, tokens, q_proj.out_features), weights
 
     @staticmethod
     def _window(attention: Any) -> dict[str, int | None]:
@@ -240,6 +266,17 @@ class FusedBlock(torch.nn.Module):
 
 def _gain_and_eps(norm: Any) -> tuple[Tensor, float]:
     return norm.weight, norm.variance_epsilon
+
+
+def _activation_of(mlp: Any) -> str:
+    return ACTIVATIONS[type(mlp._modules["act_fn"])]
+
+
+def _recorded(attention: Any, update: Tensor, weights: Tensor | None) -> Tensor:
+    """Hands the attention's results to transformers' recorders, as calling it would."""
+    for recorder in attention._forward_hooks.values():
+        recorder(attention, (), (update, weights))
+    return update
 
 
 def _normalise(norm: Any, x: Tensor) -> Tensor:

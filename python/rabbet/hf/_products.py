@@ -1,6 +1,6 @@
-"""The products of a fused block, whose inputs are quantised already."""
+"""The products of a fused block, for any number of tokens and for a single one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from rabbet import quant
 from rabbet._torch import private
 from rabbet.hf._joined import Joined, Layers
-from rabbet.nn._linear import QuantizedLinear
+from rabbet.quant import _token
 
 _ROLES = ("weight", "weight_scale", "bias")
 
@@ -17,7 +17,7 @@ _ROLES = ("weight", "weight_scale", "bias")
 def multiply(
     layers: Layers, joined: Joined | None, q: Tensor, scale: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    """The layers' results side by side."""
+    """The layers' results side by side, from an input that is quantised already."""
     if joined is not None and joined.stands_for(layers):
         out: Tensor = quant.scaled_mm(q, joined.weight, scale, joined.scale, dtype, joined.bias)
         return out
@@ -28,15 +28,48 @@ def multiply(
     return _multiply_each(q, scale, dtype, *roles)
 
 
-def multiply_and_add(layer: QuantizedLinear, q: Tensor, scale: Tensor, residual: Tensor) -> Tensor:
-    """`residual` plus one layer's result."""
-    weight, weight_scale, bias = layer.weight.T, layer.weight_scale.T, layer.bias
-    # A single token's residual can be the product's bias, which saves a launch.
-    is_bias = bias is None and residual.numel() == residual.shape[-1]
-    out: Tensor = quant.scaled_mm(
-        q, weight, scale, weight_scale, residual.dtype, residual.flatten() if is_bias else bias
+def suits_one_launch(x: Tensor, layers: Iterable[Layers], gains: Iterable[Tensor]) -> bool:
+    """Whether `project_token` takes this input of a block, with its products and its norms."""
+    dtype = x.dtype
+    if not (x.is_cuda and x.shape[:-1] == (1, 1) and dtype in (torch.bfloat16, torch.float16)):
+        return False
+    if x.shape[-1] > _token.LONGEST_WITH_GAIN or any(gain.dtype != dtype for gain in gains):
+        return False
+    for product in layers:
+        length, has_bias = product[0].in_features, product[0].bias is not None
+        if length > _token.LONGEST or length % _token.LENGTH_MULTIPLE != 0:
+            return False
+        for layer in product:
+            bias = layer.bias
+            if (None if bias is None else bias.dtype) != (dtype if has_bias else None):
+                return False
+            if layer.weight_scale.dtype != torch.float32:
+                return False
+    return not (torch.compiler.is_compiling() and _is_exporting())
+
+
+def project_token(
+    layers: Layers,
+    x: Tensor,
+    gain: Tensor | None = None,
+    eps: float = 0.0,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """A norm, the quantiser, the layers, a gate and a residual, for one token in one launch."""
+    out: Tensor = _token.project_token(
+        x,
+        [layer.weight for layer in layers],
+        [layer.weight_scale for layer in layers],
+        [] if layers[0].bias is None else [layer.bias for layer in layers],
+        layers[0].scheme == "float8_block",
+        gain,
+        eps,
+        activation,
+        residual,
     )
-    return out if is_bias else out.add_(residual)
+    return out
 
 
 @private.constant_when_traced

@@ -1,5 +1,4 @@
-#include "python/call.h"
-#include "rabbet/quant.h"
+#include "ops/quant/bind.h"
 
 namespace rabbet::python {
 namespace {
@@ -51,13 +50,24 @@ nb::object int_mm(Any a, Any b, Any out) {
 
 }  // namespace
 
-void bind_quantize(nb::module_& module);
+quant::Activation read_activation(const Call& call, Any given) {
+  const auto is = [&](const char* name) {
+    return nb::isinstance<nb::str>(given) &&
+           PyUnicode_CompareWithASCIIString(given.ptr(), name) == 0;
+  };
+  if (is("silu")) return quant::Activation::kSilu;
+  if (is("gelu")) return quant::Activation::kGelu;
+  if (is("gelu_tanh")) return quant::Activation::kGeluTanh;
+  throw ValueError(call.op(), "activation is ", nb::repr(given).c_str(),
+                   "; expected 'silu', 'gelu' or 'gelu_tanh'.");
+}
 
 void bind_quant(nb::module_& module) {
   define(module, "scaled_mm", scaled_mm);
   define(module, "grouped_scaled_mm", grouped_scaled_mm);
   define(module, "int_mm", int_mm);
   bind_quantize(module);
+  bind_token(module);
 }
 
 }  // namespace rabbet::python

@@ -104,13 +104,68 @@ def test_generate_with_left_padding(torch_device, family, cache, batch):
     assert relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < 0.01
 
 
-@pytest.mark.parametrize("mlp_bias", [False, True])
+@pytest.fixture
+def launches(monkeypatch):
+    """Grows by one for each product that takes a single token with all that surrounds it."""
+    calls, project_token = [], rabbet._C.project_token
+    monkeypatch.setattr(rabbet._C, "project_token", lambda *a: calls.append(1) or project_token(*a))
+    return calls
+
+
 @torch.no_grad()
-def test_a_token_alone_gives_what_it_gives_in_a_batch(torch_device, mlp_bias):
-    model = quantize_model(build("llama", torch_device.device, mlp_bias=mlp_bias))
+def decoded(model, call=None, **options):
+    """The logits of one sequence's last tokens, which come one at a time after a prompt."""
+    ids, cache = IDS[:1].to(model.device), transformers.StaticCache(model.config, max_cache_len=16)
+    model(ids[:, :6], past_key_values=cache)
+    steps = (
+        (model if call is None else call)(token, past_key_values=cache, **options).logits.clone()
+        for token in ids[:, 6:].split(1, 1)
+    )
+    return torch.cat(list(steps), 1)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_one_token_takes_one_launch_for_each_product(gpu, launches, family, scheme):
+    dtype = torch.float16 if family == "qwen2" else torch.bfloat16
+    options = {"attention_bias": True, "mlp_bias": True} if family == "llama" else {}
+    model = build(family, "cuda", dtype, hidden_size=160, **options)
+    exact = decoded(model)
+    unfused = decoded(quantize_model(model, scheme=scheme))
     fuse_model(model)
-    ids = IDS[:, :1].to(torch_device.device)
-    assert relative_error(model(ids[:1]).logits, model(ids).logits[:1]) < 1e-3
+    assert relative_error(decoded(model), exact) < 1.3 * relative_error(unfused, exact)
+    assert len(launches) == 6 * 2 * (2 if family == "qwen3_moe" else 4)
+
+
+@pytest.mark.parametrize("oddity", ["width", "norm", "bias", "scale", "autocast", "recorded"])
+def test_one_token_of_an_unusual_block(gpu, launches, oddity):
+    width = 40 if oddity == "width" else 48
+    model = quantize_model(build("qwen2", "cuda", torch.float16, intermediate_size=width))
+    for block in model.model.layers:
+        if oddity == "norm":
+            block.input_layernorm.weight.data = block.input_layernorm.weight.bfloat16()
+        elif oddity == "bias":
+            block.self_attn.k_proj.bias = None
+        elif oddity == "scale":
+            block.mlp.up_proj.weight_scale = block.mlp.up_proj.weight_scale.double()
+    options = {"output_hidden_states": oddity == "recorded"}
+    fuse_model(model)
+    with torch.autocast("cuda", torch.bfloat16, enabled=oddity == "autocast"), torch.no_grad():
+        actual = decoded(model, **options)
+        expected = model(IDS[:1].cuda()).logits[:, 6:]
+    assert relative_error(actual, expected) < 0.03
+    assert bool(launches) == (oddity in ("autocast", "recorded"))
+
+
+def test_compiled_decoding_follows_a_new_weight(gpu):
+    model = quantize_model(build("qwen2", "cuda", torch.bfloat16))
+    fuse_model(model)
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")
+    weight = model.model.layers[0].mlp.up_proj.weight
+    for _ in range(2):
+        assert relative_error(decoded(model, compiled), decoded(model)) < 0.03
+        weight.data = -weight
 
 
 def test_a_fused_model_stays_fused_when_it_is_moved_copied_and_saved(

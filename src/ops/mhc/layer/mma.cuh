@@ -5,8 +5,7 @@
 // with float64 streams are in float64.
 #pragma once
 
-#include <cuda_pipeline_primitives.h>
-
+#include "cuda/async_copy.cuh"
 #include "ops/mhc/layer/runs.cuh"
 
 namespace rabbet::detail::gpu {
@@ -90,24 +89,6 @@ __device__ __forceinline__ Compute<Stored> rounded_factor(Compute<Stored> value)
 template <class Stored, class Visit>
 __device__ __forceinline__ void visit_weight(DType dtype, const Visit& visit) {
   std::is_same_v<Stored, float> || dtype == DType::kFloat32 ? visit(float{}) : visit(Stored{});
-}
-
-/// Starts copying kBytes from array[index] on to shared memory, or zeros if not `inside`.
-template <int kBytes, class T>
-__device__ __forceinline__ void fetch_or_zero(void* to, const T* array, int64_t index,
-                                              bool inside) {
-  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(to));
-  const T* from = array + (inside ? index : 0);
-  const int bytes = inside ? kBytes : 0;
-  if constexpr (kBytes == kPieceBytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
-                 "r"(bytes)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from),
-                 "r"(bytes), "n"(kBytes)
-                 : "memory");
-  }
 }
 
 /// `count` neighbouring values of an array that is aligned to a piece, though they need not be.

@@ -1,6 +1,6 @@
+#include "ops/quant/bind.h"
+
 #include "ops/quant/quantize/shape.h"
-#include "python/call.h"
-#include "rabbet/quant.h"
 
 namespace rabbet::python {
 namespace {
@@ -18,18 +18,6 @@ quant::Block read_block(const Call& call, Any given) {
   }
   throw ValueError(call.op(), "block is ", nb::repr(given).c_str(),
                    "; expected None, (1, 128) or, for quantize, (128, 128).");
-}
-
-quant::Activation read_activation(const Call& call, Any given) {
-  const auto is = [&](const char* name) {
-    return nb::isinstance<nb::str>(given) &&
-           PyUnicode_CompareWithASCIIString(given.ptr(), name) == 0;
-  };
-  if (is("silu")) return quant::Activation::kSilu;
-  if (is("gelu")) return quant::Activation::kGelu;
-  if (is("gelu_tanh")) return quant::Activation::kGeluTanh;
-  throw ValueError(call.op(), "activation is ", nb::repr(given).c_str(),
-                   "; expected 'silu', 'gelu' or 'gelu_tanh'.");
 }
 
 /// Describes `q` and `scale`, the first two results, for values of this shape.
