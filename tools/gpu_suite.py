@@ -123,7 +123,7 @@ def plan_jobs(cpp_tests: str, gpu_path: str) -> list[Job]:
     small = [
         *pytest,
         "-m",
-        "gpu and not large",
+        "gpu and not large and not hub",
         "-k",
         f"torch and not ({' or '.join(UNSANITIZED)})",
     ]

@@ -17,12 +17,11 @@ TokenPlan plan_token(const TokenProblem& problem, const DeviceCaps& caps) {
   plan.warps = smaller((room - plan.token_bytes) / kWarpBytes, TokenPlan::kMostWarps);
   plan.shared_bytes = plan.token_bytes + plan.warps * kWarpBytes;
 
-  // Every warp has the same number of outputs, so that all end together.
   const int64_t most_each = TokenPlan::kMostRows / (problem.is_gated ? 2 : 1);
-  const int64_t in_wave = int64_t{plan.warps} * caps.sm_count;
-  const int64_t waves = larger(ceil_div(problem.outputs, most_each * in_wave), 1);
-  const int64_t each = larger(ceil_div(problem.outputs, waves * in_wave), 1);
-  plan.blocks = static_cast<int>(ceil_div(problem.outputs, each * plan.warps));
+  const int64_t waves = ceil_div(problem.outputs, most_each * plan.warps * caps.sm_count);
+  // Each block reads the whole token, so a small layer takes no more of them than it can fill.
+  plan.blocks =
+      static_cast<int>(smaller(ceil_div(problem.outputs, plan.warps), waves * caps.sm_count));
   return plan;
 }
 

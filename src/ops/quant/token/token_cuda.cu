@@ -12,19 +12,16 @@ namespace {
 
 enum class Scheme : uint8_t { kInt8, kFloat8, kFloat8Block };
 
-__device__ __forceinline__ void prefetch(const char* from, int bytes) {
+/// The kernel before may still be writing the weights, but asking L2 for them is safe. More than
+/// this would hold up the token, which comes next.
+__device__ __forceinline__ void prefetch_weights(const OwnRow& own, int length) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-#endif
-}
-
-/// The kernel before may still be writing any input, but asking L2 for it is safe. More than this
-/// would hold up the token, which comes next.
-__device__ __forceinline__ void prefetch_inputs(const TokenProblem& problem, const OwnRow& own) {
   constexpr int kBytesForEachWarp = 2048;
-  if (problem.gain != nullptr && global_thread() == 0) prefetch(problem.gain, 2 * problem.length);
-  const int bytes = smaller(kBytesForEachWarp - lane() * problem.length, problem.length);
-  if (own.exists && bytes > 0) prefetch(own.weights, bytes);
+  const int bytes = smaller(kBytesForEachWarp - lane() * length, length);
+  if (own.exists && bytes > 0) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(own.weights), "r"(bytes));
+  }
+#endif
 }
 
 __device__ __forceinline__ int int8_dot(uint4 weights, uint4 token) {
@@ -61,7 +58,7 @@ __device__ __forceinline__ void finish(const TokenProblem& problem, const OwnRow
   problem.dtype == DType::kBFloat16 ? finish_as(BFloat16{}) : finish_as(Float16{});
 }
 
-template <Scheme kScheme, bool kIsBulk>
+template <Scheme kScheme>
 __global__ void __launch_bounds__(TokenPlan::kMostWarps* kWarpSize, 1)
     token_kernel(const __grid_constant__ TokenPlan plan,
                  const __grid_constant__ TokenProblem problem) {
@@ -70,12 +67,12 @@ __global__ void __launch_bounds__(TokenPlan::kMostWarps* kWarpSize, 1)
   extern __shared__ __align__(128) uint4 shared[];
   __shared__ float token_scales[kHasBlocks ? kLongestToken / kBlockSide : 1];
   const OwnRow own(problem);
-  prefetch_inputs(problem, own);
+  prefetch_weights(own, problem.length);
   const SharedToken token(shared, problem, plan);
   char* stages = reinterpret_cast<char*>(shared) + plan.token_bytes;
-  WeightRing<kIsBulk, kHasBlocks> ring(stages, own, problem.length);
+  WeightRing<kHasBlocks> ring(stages, own, problem.length);
 
-  follow_previous_kernel();
+  await_previous_kernel();
   // The small loads go first, or they would wait behind the weights. These three are not converted
   // until the end, since that would wait for them.
   token.start_copies();
@@ -93,7 +90,9 @@ __global__ void __launch_bounds__(TokenPlan::kMostWarps* kWarpSize, 1)
   float own_sum = 0;
 #pragma unroll 1
   for (Cursor at; at.row < ring.rows();) {
-    ring.await(at);
+    // If the next kernel started sooner, its prefetch would compete with these loads.
+    if (ring.has_fetched_all()) admit_next_kernel();
+    ring.await();
 #pragma unroll
     for (int i = 0; i < ring.kStepPieces; i += kWarpSize) {
       const uint4 weights = ring.piece(at, i + lane());
@@ -118,18 +117,13 @@ __global__ void __launch_bounds__(TokenPlan::kMostWarps* kWarpSize, 1)
   finish(problem, own, row_scale * own_sum, factor, bias, residual);
 }
 
-template <Scheme kScheme, bool kIsBulk>
-void run(const TokenProblem& problem, const Queue& queue) {
-  const TokenPlan plan = plan_token(problem, queue.caps);
-  allow_all_shared_memory<token_kernel<kScheme, kIsBulk>>(queue.caps);
-  launch(token_kernel<kScheme, kIsBulk>,
-         starting_early({plan.blocks, plan.warps * kWarpSize, plan.shared_bytes}, queue),
-         queue.stream, plan, problem);
-}
-
 template <Scheme kScheme>
 void run(const TokenProblem& problem, const Queue& queue) {
-  queue.caps.hopper ? run<kScheme, true>(problem, queue) : run<kScheme, false>(problem, queue);
+  const TokenPlan plan = plan_token(problem, queue.caps);
+  allow_all_shared_memory<token_kernel<kScheme>>(queue.caps);
+  launch(token_kernel<kScheme>,
+         starting_early({plan.blocks, plan.warps * kWarpSize, plan.shared_bytes}, queue),
+         queue.stream, plan, problem);
 }
 
 }  // namespace

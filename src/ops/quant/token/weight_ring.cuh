@@ -1,8 +1,6 @@
 // The rows of the weights that one warp reads, and their way through its ring in shared memory.
 #pragma once
 
-#include <cuda/ptx>
-
 #include "cuda/async_copy.cuh"
 #include "ops/quant/quantize/kernels.h"
 #include "ops/quant/token/plan.h"
@@ -58,9 +56,8 @@ struct Cursor {
   }
 };
 
-/// With kIsBulk, Hopper's copy engine fetches the weights. Otherwise the lanes do, and then their
-/// loads from shared memory queue behind the copies.
-template <bool kIsBulk, bool kHasBlockScales>
+/// The lanes copy the weights themselves. Hopper's copy engine is no faster at this.
+template <bool kHasBlockScales>
 class WeightRing {
  public:
   static constexpr int kStages = TokenPlan::kStages;
@@ -71,27 +68,23 @@ class WeightRing {
         own_(own),
         length_(length) {
     rows_ = __popc(__ballot_sync(kAllLanes, own.exists));
-#if __CUDA_ARCH__ >= 900
-    if constexpr (kIsBulk) {
-      __shared__ uint64_t barriers[TokenPlan::kMostWarps][kStages];
-      barriers_ = barriers[threadIdx.x / kWarpSize];
-      if (lane() == 0) {
-        for (int i = 0; i < kStages; ++i) cuda::ptx::mbarrier_init(barriers_ + i, 1);
-        cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-      }
-      __syncwarp();
-    }
-#endif
   }
 
   __device__ int rows() const { return rows_; }
+  __device__ bool has_fetched_all() const { return next_.row >= rows_; }
 
   /// Starts copying the next step, into the stage of one that the warp has read. It always commits
   /// a group of copies, so that the groups can be counted.
   __device__ void fetch() {
     __syncwarp();
-    if (next_.row < rows_) {
-      kIsBulk ? fetch_in_bulk() : fetch_by_lanes();
+    if (!has_fetched_all()) {
+      const char* weights = of_next_row(own_.weights);
+#pragma unroll
+      for (int i = 0; i < kStepPieces; i += kWarpSize) {
+        const int byte = next_.byte + 16 * (i + lane());
+        uint4* to = pieces_of(next_) + i + lane();
+        if (byte < length_) __pipeline_memcpy_async(to, weights + byte, 16);
+      }
       if constexpr (kHasBlockScales) {
         const float* scales = of_next_row(own_.scales);
         const int block = next_.byte / kBlockSide + lane();
@@ -105,16 +98,9 @@ class WeightRing {
   }
 
   /// For the oldest of the kStages steps that were fetched last.
-  __device__ void await(const Cursor& at) const {
+  __device__ void await() const {
     __pipeline_wait_prior(kStages - 1);
-#if __CUDA_ARCH__ >= 900
-    if constexpr (kIsBulk) {
-      const uint32_t parity = at.step / kStages % 2;
-      while (!cuda::ptx::mbarrier_try_wait_parity(barriers_ + at.step % kStages, parity)) {
-      }
-    }
-#endif
-    // A lane reads scales that others fetched.
+    // A lane reads the weights that it fetched itself, but scales that others did.
     if constexpr (kHasBlockScales) __syncwarp();
   }
 
@@ -138,42 +124,10 @@ class WeightRing {
     return reinterpret_cast<const T*>(__shfl_sync(kAllLanes, address, next_.row));
   }
 
-  __device__ void fetch_by_lanes() const {
-    const char* weights = of_next_row(own_.weights);
-#pragma unroll
-    for (int i = 0; i < kStepPieces; i += kWarpSize) {
-      const int byte = next_.byte + 16 * (i + lane());
-      uint4* to = pieces_of(next_) + i + lane();
-      if (byte < length_) __pipeline_memcpy_async(to, weights + byte, 16);
-    }
-  }
-
-  __device__ void fetch_in_bulk() const {
-#if __CUDA_ARCH__ >= 900
-    namespace ptx = cuda::ptx;
-    if (lane() != next_.row) return;
-    const uint32_t bytes = smaller(length_ - next_.byte, TokenPlan::kStepBytes);
-    uint64_t* barrier = barriers_ + next_.step % kStages;
-    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, barrier,
-                                   bytes);
-    // The weights are read once, so they leave L2 before the small arrays do.
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1], %2, [%3], %4;" ::"r"(
-            static_cast<uint32_t>(__cvta_generic_to_shared(pieces_of(next_)))),
-        "l"(own_.weights + next_.byte), "r"(bytes),
-        "r"(static_cast<uint32_t>(__cvta_generic_to_shared(barrier))), "l"(policy)
-        : "memory");
-#endif
-  }
-
   char* stages_;
   const OwnRow& own_;
   int length_;
   int rows_;
-  uint64_t* barriers_ = nullptr;
   Cursor next_;
 };
 
